@@ -1,0 +1,1 @@
+"""From a plan to CUDA source and the arguments that launch it."""

@@ -1,0 +1,29 @@
+"""Writes `struct Epilogue` (kernels/epilogue.cuh) for a problem."""
+
+from jax_nuvec.planning.problem import Matrix, Problem
+
+
+def _input_type(matrix: Matrix) -> str:
+    columns = {0: "SHARED", 1: "CONTIGUOUS"}.get(matrix.column_stride, "STRIDED")
+    if matrix.has_rows_of_whole(2 * matrix.item_bytes):
+        columns = "ALIGNED_PAIRS"
+    return f"EpilogueInput<{matrix.dtype}, {int(matrix.row_stride != 0)}, {columns}>"
+
+
+def epilogue_source(problem: Problem) -> str:
+    def for_inputs(line: str) -> str:
+        numbered = enumerate(problem.inputs)
+        return "".join(line.format(i=i, type=_input_type(matrix)) for i, matrix in numbered)
+
+    return f"""
+struct Epilogue {{
+  {for_inputs("{type} input{i};")}
+  f32 operator()(f32 sum, const Window& window, u32 row, u32 column) const {{
+    {for_inputs("const f32 x{i} = input{i}.read(window, row, column);")}
+    return {problem.epilogue};
+  }}
+  template <int ROWS>
+  void prefetch(const Window& window) const {{
+    {for_inputs("input{i}.prefetch<ROWS>(window);")}
+  }}
+}};"""

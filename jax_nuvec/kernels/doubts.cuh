@@ -1,0 +1,24 @@
+// The guard's record of results that a split product cannot vouch for; repair.cu recomputes them.
+//
+// One word covers a patch of the result: a bit for each row, and above those a bit for each strip of
+// columns. The crossings of the marked rows and strips include every doubted result.
+#pragma once
+#include "matrix.cuh"
+
+constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64, STRIP_COLUMNS = 8;
+
+struct Doubts {
+  u32* words;
+
+  static constexpr u32 mark(u32 row, u32 strip) { return 1 << row | 1 << (PATCH_ROWS + strip); }
+  static constexpr u32 rows(u32 word) { return word & ((1 << PATCH_ROWS) - 1); }
+  static constexpr u32 strips(u32 word) { return word >> PATCH_ROWS; }
+
+  // Null for a patch that lies outside the result.
+  u32* word_at(const Shape& shape, const Batch& batch, Index row, Index column) const {
+    if (row >= Index(shape.m) || column >= Index(shape.n)) return nullptr;
+    const i64 down = ceil_div(Index(shape.m), PATCH_ROWS);
+    const i64 across = ceil_div(Index(shape.n), PATCH_COLUMNS);
+    return words + (batch.flat * across + column / PATCH_COLUMNS) * down + row / PATCH_ROWS;
+  }
+};

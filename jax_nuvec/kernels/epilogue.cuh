@@ -1,0 +1,44 @@
+// The element-wise function between a finished sum and its rounding, and the operands it reads.
+#pragma once
+#include "ptx.cuh"
+#include "scheduler.cuh"
+
+enum Columns { SHARED, STRIDED, CONTIGUOUS, ALIGNED_PAIRS };
+
+// Knowing which strides are zero, the compiler loads a scalar, row or column once and reuses it.
+template <class T, bool BY_ROW, Columns COLUMNS>
+struct EpilogueInput {
+  Matrix<const T> matrix;
+
+  static constexpr u32 RUN = COLUMNS == ALIGNED_PAIRS ? 2 : 1;
+
+  const Vector<T, RUN>* address(const Window& window, u32 row, u32 column) const {
+    const T* found = matrix.origin(window.batch);
+    if constexpr (BY_ROW) found += (window.rows.first + window.rows.clamp(row)) * matrix.row_stride;
+    const i64 stride = COLUMNS == STRIDED ? matrix.column_stride : COLUMNS != SHARED;
+    const auto* runs = reinterpret_cast<const Vector<T, RUN>*>(found) + window.columns.first / RUN * stride;
+    return runs + min(column / RUN, window.columns.last / RUN) * stride;
+  }
+
+  f32 read(const Window& window, u32 row, u32 column) const {
+    if constexpr (RUN * sizeof(T) == 4 && RUN == 2) {
+      const u32 pair = *reinterpret_cast<const u32*>(address(window, row, column));
+      return widen(T{u16(pair >> column % 2 * 16)});
+    } else {
+      const Vector<T, RUN> run = *address(window, row, column);
+      return widen(column % RUN ? run.at[RUN - 1] : run.at[0]);
+    }
+  }
+
+  // Called by a whole warp, long before it reads these rows.
+  template <int ROWS>
+  void prefetch(const Window& window) const {
+    constexpr int PER_LINE = 128 / sizeof(T), DOWN = BY_ROW ? ROWS : 1;
+    constexpr int ACROSS = COLUMNS == SHARED ? 1 : ceil_div(TILE_N, PER_LINE);
+    for (u32 line = lane_index(); line < DOWN * ACROSS; line += WARP)
+      prefetch_to_l2(address(window, line % DOWN, line / DOWN * PER_LINE));
+  }
+};
+
+// Defines `struct Epilogue`: its inputs, operator()(sum, window, row, column) and prefetch().
+#include "generated/epilogue.cuh"

@@ -1,0 +1,77 @@
+// The Hopper GEMM: a persistent, warp-specialised kernel. One thread loads stages by TMA, and each
+// consumer warpgroup multiplies 64 rows of a tile, applies the epilogue and stores them.
+#include "epilogue.cuh"
+#include "store.cuh"
+
+// Defines `struct MainLoop`, from main_loops/.
+#include "generated/main_loop.cuh"
+
+constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP;
+
+struct Arguments {
+  tma::Map a_map, b_map, result_map;
+  Matrix<const Element> a, b;
+  Matrix<Result> result;
+  Shape shape;
+  Schedule schedule;
+  i64 steps;
+  [[no_unique_address]] MainLoop main_loop;
+  [[no_unique_address]] Epilogue epilogue;
+};
+
+template <class Visit>
+void for_each_tile(const Arguments& args, Visit visit) {
+  args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER_M, CLUSTER_N>(args.shape, visit);
+}
+
+inline void produce(const Arguments& args, Ring ring) {
+  Producer producer = {args.a_map, args.b_map, args.a, args.b, ring};
+  for_each_tile(args, [&](const Tile& tile) { producer.load(tile, args.steps); });
+  producer.finish();
+}
+
+inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
+  TileStore store(args.result_map, args.result, args.shape, staging + warp * STAGING_BYTES);
+  for_each_tile(args, [&](Tile tile) {
+    tile.row += warp * WARP_ROWS;
+    args.epilogue.prefetch<WARP_ROWS>({args.shape, tile});
+    Accumulators sums;
+    args.main_loop.multiply(sums, {ring, store, args.shape, tile, warp, u32(args.steps)});
+    const Window window(args.shape, tile);
+    store.accept(tile, [&](int i) {
+      return args.epilogue(sums[i], window, accumulator_row(i), accumulator_column(i));
+    });
+  });
+  store.finish();
+}
+
+extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, 1)
+    KERNEL_NAME(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) char memory[];
+  const u32 stages = shared_address(memory), staging = stages + STAGES * STAGE_BYTES;
+  Ring ring = {stages, staging + CONSUMER_WARPS * STAGING_BYTES};
+  const u32 warp = warp_index();
+  if (threadIdx.x == CONSUMER_THREADS) {
+    tma::prefetch(args.a_map);
+    tma::prefetch(args.b_map);
+    if constexpr (STORE_BY_TMA) tma::prefetch(args.result_map);
+  }
+  ring.init();
+  wait_for_previous_kernel();
+
+  // With one consumer warpgroup, every thread has all the registers it can address.
+  constexpr bool REBALANCE = CONSUMER_THREADS > WARPGROUP;
+  if (warp < CONSUMER_WARPS) {
+    if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
+    consume(args, ring, warp, staging);
+  } else {
+    if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > CONSUMER_WARPS) {
+      for_each_tile(args, [&](const Tile&) {
+        MainLoop::assist(ring, warp - CONSUMER_WARPS - 1, args.steps);
+      });
+    } else if (elect_one_lane()) {
+      produce(args, ring);
+    }
+  }
+}

@@ -1,0 +1,128 @@
+// True f32 from three f16 products of operands that split.cu has prepared (parts.cuh).
+#pragma once
+#include "main_loops/guard.cuh"
+#include "parts.cuh"
+#define EXPERIMENT 0
+
+// After this many stages the running sums move to shared memory and restart from zero. That bounds
+// the chain of f32 additions without a fourth set of accumulators.
+constexpr u32 STEPS_PER_CARRY = 64;
+
+struct MainLoop : Unassisted {
+  Doubts doubts;
+  Matrix<const Line> a_lines, b_lines;
+
+  // A stage holds two slices of high parts, then two of low parts.
+  static void multiply_highs(Accumulators& partial, const Job& job, bool accumulate) {
+    mma(partial, job.a_slice(0), job.b_slice(0), accumulate);
+    mma(partial, job.a_slice(1), job.b_slice(1), true);
+  }
+  static void multiply_crosswise(Accumulators& cross, const Job& job) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice)
+      mma(cross, job.a_slice(slice), job.b_slice(slice ^ 2), true);
+  }
+
+  static Vector<f32, 4>& carried(u32 staging, int index) {
+    return shared::at<Vector<f32, 4>>(staging + (index * WARP + lane_index() * 4) * sizeof(f32));
+  }
+  static void add_carried(Accumulators& sums, u32 staging) {
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; i += 4) {
+      const Vector<f32, 4> earlier = carried(staging, i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i + j] += earlier.at[j];
+    }
+  }
+  static void carry(Accumulators& sums, u32 staging, bool first) {
+    if (!first) add_carried(sums, staging);
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; i += 4) {
+      carried(staging, i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
+    }
+  }
+
+  // Tensor cores truncate as they add, so the main sum leaves them every two stages, while the cross
+  // terms, which are small enough to stay, keep them busy.
+  static void sum_scaled(Accumulators& sums, Job& job) {
+    Accumulators partial, cross;
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = cross[i] = 0;
+#if EXPERIMENT == 1
+    for (int i = 0; i < ACCUMULATORS; ++i) partial[i] = 0;
+#endif
+    wgmma::pin(cross);
+    Lease second;
+#pragma unroll 1
+    for (u32 step = 0; step < job.steps; step += 2) {
+      if (EXPERIMENT != 1 && step % STEPS_PER_CARRY == 0 && step > 0)
+        carry(sums, job.store.idle_staging(), step == STEPS_PER_CARRY);
+      job.ring.full().wait(job.ring.phase);
+      wgmma::begin();
+      multiply_highs(partial, job, EXPERIMENT == 1);
+      multiply_crosswise(cross, job);
+      wgmma::commit();
+#if EXPERIMENT != 2
+      wgmma::wait<1>();
+      if (step > 0) second.release();
+#endif
+      const Lease first = job.ring.leave();
+
+      job.ring.full().wait(job.ring.phase);
+      wgmma::begin();
+      multiply_highs(partial, job, true);
+      wgmma::commit();
+      multiply_crosswise(cross, job);
+      wgmma::commit();
+      wgmma::wait<1>();
+      wgmma::pin(partial);
+      first.release();
+      second = job.ring.leave();
+#pragma unroll
+      for (int i = 0; i < ACCUMULATORS; ++i) {
+        if (EXPERIMENT == 1) add_compensated(sums[i], partial[i]);
+        else sums[i] += partial[i];
+      }
+      wgmma::pin(sums);
+#if EXPERIMENT == 1
+      wgmma::pin(partial);
+#endif
+#if EXPERIMENT == 2
+      wgmma::wait<0>();
+      second.release();
+#endif
+    }
+    wgmma::wait<0>();
+    wgmma::pin(cross);
+    if (EXPERIMENT != 2) second.release();
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = fmaf(cross[i], 1 / LOW_SCALE, sums[i]);
+    if (EXPERIMENT != 1 && job.steps > STEPS_PER_CARRY) add_carried(sums, job.store.idle_staging());
+  }
+
+  struct Side {
+    f32 scale, lossy;
+
+    // Past the edge no sum is too small.
+    Side(const Line* lines, const Span& span, u32 offset) {
+      const auto line = __builtin_bit_cast(Line, reinterpret_cast<const u64*>(lines + span.first)[span.clamp(offset)]);
+      scale = line.scale;
+      lossy = span.has(offset) ? f32(line.lossy) : -0x1p126f;
+    }
+  };
+
+  void multiply(Accumulators& sums, Job job) const {
+    sum_scaled(sums, job);
+    const Window window(job.shape, job.tile);
+    finish_guarded(doubts, job, [&](int i) {
+      const Side row(a_lines.origin(window.batch), window.rows, accumulator_row(i));
+      const Side column(b_lines.origin(window.batch), window.columns, accumulator_column(i));
+      // A lossy value moves the scaled sum by under 2^-20, which a sum this large can absorb.
+      const bool outweighs_losses = fabsf(sums[i]) >= row.lossy + column.lossy;
+      const f32 scale = row.scale * column.scale;
+      sums[i] *= scale;
+      return outweighs_losses & (scale > 0) & is_finite(sums[i]);
+    });
+  }
+};

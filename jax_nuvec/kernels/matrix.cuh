@@ -1,0 +1,47 @@
+// Strided batches of matrices, as the launcher passes them. codegen/arguments.py packs these.
+#pragma once
+#include "generated/config.cuh"
+
+constexpr int MAX_BATCH_AXES = 3;
+
+struct Batch {
+  Index at[BATCH_AXES];  // fastest axis first
+  Index flat;
+};
+
+struct Shape {
+  i64 m, n, k;
+  i64 batch[MAX_BATCH_AXES];
+
+  Batch batch_at(Index flat) const {
+    Batch found;
+    found.flat = flat;
+#pragma unroll
+    for (int axis = 0; axis < BATCH_AXES - 1; ++axis) {
+      found.at[axis] = flat % Index(batch[axis]);
+      flat /= Index(batch[axis]);
+    }
+    found.at[BATCH_AXES - 1] = flat;
+    return found;
+  }
+};
+
+// Strides count elements, and a stride of zero shares the data along that axis. Both operands of a
+// product are seen as lines by K: a line is a row of A or a column of B.
+template <class T>
+struct Matrix {
+  T* data;
+  i64 row_stride, column_stride;
+  i64 batch_stride[MAX_BATCH_AXES];
+
+  T* origin(const Batch& batch) const {
+    T* first = data;
+#pragma unroll
+    for (int axis = 0; axis < BATCH_AXES; ++axis) first += batch.at[axis] * batch_stride[axis];
+    return first;
+  }
+
+  T* address(const Batch& batch, i64 row, i64 column) const {
+    return origin(batch) + row * row_stride + column * column_stride;
+  }
+};

@@ -1,0 +1,68 @@
+// Element types and conversions. Kernels include no CUDA header, which keeps NVRTC fast.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using f32 = float;
+
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class T, int SIZE>
+struct alignas(sizeof(T) * SIZE) Vector {
+  T at[SIZE];
+};
+
+inline f32 widen(f32 x) { return x; }
+inline f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+inline f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Rounds two values to a 16-bit type; `first` takes the lower address.
+template <class T>
+u32 pack(f32 first, f32 second);
+template <>
+inline u32 pack<f16>(f32 first, f32 second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+template <>
+inline u32 pack<bf16>(f32 first, f32 second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+template <class T>
+T narrow(f32 x) {
+  if constexpr (sizeof(T) == 4) {
+    return x;
+  } else {
+    return {u16(pack<T>(x, 0))};
+  }
+}
+
+inline bool is_finite(f32 x) { return fabsf(x) <= 0x1.fffffep127f; }
+
+// Moves `partial` into `total` and leaves the rounding error behind to seed the next partial sum,
+// so the error of a long sum does not grow with its length.
+inline void add_compensated(f32& total, f32& partial) {
+  const f32 sum = total + partial;
+  partial -= sum - total;
+  total = sum;
+}
+
+template <class T>
+constexpr T ceil_div(T x, int divisor) {
+  return (x + divisor - 1) / divisor;
+}

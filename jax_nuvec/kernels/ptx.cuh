@@ -1,0 +1,172 @@
+// One named function for each PTX instruction that the kernels use.
+// Shared memory is addressed by 32-bit offsets, as the instructions expect.
+#pragma once
+#include "numbers.cuh"
+
+constexpr int WARP = 32, WARPGROUP = 128;
+constexpr u32 ALL_LANES = ~0u;
+
+inline u32 lane_index() { return threadIdx.x % WARP; }
+// The shuffle tells the compiler that the value is the same in every lane.
+inline u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+// True in the same one lane every time. Unlike a test of the lane, it lets TMA take uniform operands.
+inline bool elect_one_lane() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A kernel may start while its predecessor ends, and must call this before it touches global memory.
+inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+template <int COUNT>
+void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+namespace cluster {
+
+template <int BLOCKS>
+void sync() {
+  if constexpr (BLOCKS == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// Publishes only writes to the block's own shared memory, and so skips a slow device-wide fence.
+template <int BLOCKS>
+void sync_shared() {
+  if constexpr (BLOCKS == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
+                 "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// The same shared address in another block of the cluster.
+inline u32 address_in(u32 rank, u32 address) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+inline void atomic_max(u32 remote, u32 value) {
+  asm volatile("red.relaxed.cluster.shared::cluster.max.u32 [%0], %1;" ::"r"(remote), "r"(value)
+               : "memory");
+}
+
+}  // namespace cluster
+
+struct Barrier {
+  u32 address;
+
+  void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+  static void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  void arrive_in(u32 rank) const {
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster::address_in(rank, address))
+        : "memory");
+  }
+  void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  void wait(u32 parity) const {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra retry;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+namespace shared {
+
+template <class T>
+T& at(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Makes this thread's writes visible to TMA and wgmma.
+inline void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Where TMA and wgmma keep the byte at `offset` of a buffer whose rows are ROW_BYTES long.
+template <int ROW_BYTES>
+constexpr u32 swizzle(u32 offset) {
+  return offset ^ (offset >> 3 & (ROW_BYTES - 16));
+}
+
+// Four 8 x 16-byte matrices; lane i addresses row i % 8 of matrix i / 8.
+inline void load_matrices(u32 address, f32* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+template <bool TRANSPOSE>
+void store_matrices(u32 address, const u32* words) {
+#define STORE_MATRICES(form)                                                                     \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"( \
+                   address),                                                                     \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                        \
+               : "memory")
+  if constexpr (TRANSPOSE) {
+    STORE_MATRICES(".trans");
+  } else {
+    STORE_MATRICES("");
+  }
+#undef STORE_MATRICES
+}
+
+}  // namespace shared
+
+namespace wgmma {
+
+// Orders earlier register writes before the products that follow.
+inline void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving arithmetic on these registers across a begin() or a wait().
+template <int COUNT>
+void pin(f32 (&registers)[COUNT]) {
+#pragma unroll
+  for (f32& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+// `panel_bytes` matters only to operands that are contiguous along M or N.
+template <int ROW_BYTES>
+u64 descriptor(u32 address, u32 panel_bytes) {
+  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  constexpr u64 EIGHT_ROWS = 8 * ROW_BYTES;
+  return (address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16 | EIGHT_ROWS >> 4 << 32 | SWIZZLE << 62;
+}
+
+}  // namespace wgmma

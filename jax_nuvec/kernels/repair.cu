@@ -1,0 +1,95 @@
+// The guard's second half: recomputes the doubted results (doubts.cuh) of a split product from the
+// original operands, by plain multiply-adds, and applies the epilogue again.
+#include "doubts.cuh"
+#include "fma.cuh"
+
+struct Arguments {
+  Doubts doubts;
+  FmaProduct product;
+};
+
+constexpr int PATCHES = TILE_M / PATCH_ROWS, TILES_PER_SCAN = THREADS / PATCHES;
+static_assert(TILE_N == PATCH_COLUMNS);
+
+// Past this many strips, recomputing the whole tile costs less.
+constexpr int MOST_STRIPS = 24;
+
+// One row by STRIP_COLUMNS columns, with K spread over the block.
+inline void multiply_strip(const FmaProduct& product, const Window& window, u32 row, u32 left) {
+  constexpr int SHARES = THREADS / STRIP_COLUMNS;
+  __shared__ f32 shares[SHARES][STRIP_COLUMNS];
+  const u32 share = B_K_MAJOR ? threadIdx.x % SHARES : threadIdx.x / STRIP_COLUMNS;
+  const u32 column = B_K_MAJOR ? threadIdx.x / SHARES : threadIdx.x % STRIP_COLUMNS;
+  const f32* a = product.a.address(window.batch, window.rows.first + window.rows.clamp(row), share);
+  const f32* b = product.b.address(window.batch, window.columns.first + window.columns.clamp(left + column), share);
+  BlockedSum sum;
+#pragma unroll 1
+  for (Index k = share; k < Index(product.shape.k); k += SUM_BLOCK * SHARES) {
+    f32 x[SUM_BLOCK] = {}, y[SUM_BLOCK] = {};
+#pragma unroll
+    for (int i = 0; i < SUM_BLOCK; ++i) {
+      if (k + i * SHARES < Index(product.shape.k)) x[i] = *a, y[i] = *b;
+      a += SHARES * product.a.column_stride, b += SHARES * product.b.column_stride;
+    }
+#pragma unroll
+    for (int i = 0; i < SUM_BLOCK; ++i) sum.add_product(x[i], y[i]);
+    sum.end_block();
+  }
+  shares[share][column] = sum.total;
+  __syncthreads();
+  if (threadIdx.x < STRIP_COLUMNS) {
+    f32 total = 0;
+#pragma unroll
+    for (int i = 0; i < SHARES; ++i) total += shares[i][threadIdx.x];
+    product.store(total, window, row, left + threadIdx.x);
+  }
+  __syncthreads();
+}
+
+template <class Visit>
+void for_each_bit(u32 bits, Visit visit) {
+#pragma unroll 1
+  for (; bits; bits &= bits - 1) visit(__ffs(bits) - 1);
+}
+
+inline void repair_tile(const FmaProduct& product, Index ordinal, const u32* words) {
+  int strips = 0;
+#pragma unroll
+  for (int patch = 0; patch < PATCHES; ++patch)
+    strips += __popc(Doubts::rows(words[patch])) * __popc(Doubts::strips(words[patch]));
+  if (strips == 0) return;
+  const Tile tile = product.schedule.tile_at<TILE_M, TILE_N>(product.shape, ordinal);
+  if (strips > MOST_STRIPS) return multiply_tile(product, tile);
+#pragma unroll 1
+  for (int patch = 0; patch < PATCHES; ++patch)
+    for_each_bit(Doubts::rows(words[patch]), [&](int row) {
+      for_each_bit(Doubts::strips(words[patch]), [&](int strip) {
+        multiply_strip(product, {product.shape, tile}, patch * PATCH_ROWS + row, strip * STRIP_COLUMNS);
+      });
+    });
+}
+
+// Reads the words of many tiles at once, so that a product without doubts costs one load's latency.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL_NAME(const __grid_constant__ Arguments args) {
+  __shared__ u32 words[THREADS];
+  const FmaProduct& product = args.product;
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (Index first = blockIdx.x; first < Index(product.schedule.total);
+       first += TILES_PER_SCAN * gridDim.x) {
+    const Index ordinal = first + threadIdx.x / PATCHES * gridDim.x;
+    const u32* word = nullptr;
+    if (ordinal < Index(product.schedule.total)) {
+      const Tile tile = product.schedule.tile_at<TILE_M, TILE_N>(product.shape, ordinal);
+      word = args.doubts.word_at(product.shape, tile.batch,
+                                 tile.row + threadIdx.x % PATCHES * PATCH_ROWS, tile.column);
+    }
+    words[threadIdx.x] = word ? *word : 0;
+    if (!__syncthreads_or(words[threadIdx.x])) continue;
+#pragma unroll 1
+    for (int turn = 0; turn < TILES_PER_SCAN; ++turn)
+      repair_tile(product, first + turn * gridDim.x, words + turn * PATCHES);
+    __syncthreads();
+  }
+}

@@ -1,0 +1,60 @@
+// Hands the tiles of a batch of matrices to a persistent grid.
+#pragma once
+#include "matrix.cuh"
+
+struct Tile {
+  Index row, column;
+  Batch batch;
+};
+
+// A tile's rows or columns, cut to the matrix. Reading at clamp() needs no branch, and is in bounds
+// even for a tile that lies wholly outside.
+struct Span {
+  Index first;
+  u32 last, inside;
+
+  Span(Index start, Index size)
+      : first(min(start, size - 1)),
+        last(min(size - 1 - first, Index(1024))),
+        inside(start < size ? last + 1 : 0) {}
+
+  bool has(u32 offset) const { return offset < inside; }
+  u32 clamp(u32 offset) const { return min(offset, last); }
+};
+
+struct Window {
+  Batch batch;
+  Span rows, columns;
+
+  Window(const Shape& shape, const Tile& tile)
+      : batch(tile.batch), rows(tile.row, shape.m), columns(tile.column, shape.n) {}
+};
+
+// Tiles go down a band of rows before they go across, so those in flight share operands in L2.
+struct Schedule {
+  i64 down, across, band, total;
+
+  template <int ROWS, int COLUMNS>
+  Tile tile_at(const Shape& shape, Index ordinal) const {
+    const Index per_matrix = Index(down) * Index(across), per_band = Index(band) * Index(across);
+    const Index in_matrix = ordinal % per_matrix, in_band = in_matrix % per_band;
+    const Index top = in_matrix / per_band * Index(band);
+    const Index height = min(Index(band), Index(down) - top);
+    return {(top + in_band % height) * ROWS, in_band / height * COLUMNS,
+            shape.batch_at(ordinal / per_matrix)};
+  }
+
+  // The blocks of a cluster take neighbouring tiles, which may lie past the matrix's edge.
+  template <int ROWS, int COLUMNS, int BLOCKS_DOWN = 1, int BLOCKS_ACROSS = 1, class Visit>
+  void for_each_tile(const Shape& shape, Visit visit) const {
+    constexpr int BLOCKS = BLOCKS_DOWN * BLOCKS_ACROSS;
+    const u32 rank = blockIdx.x % BLOCKS;
+    for (Index ordinal = blockIdx.x / BLOCKS; ordinal < Index(total);
+         ordinal += gridDim.x / BLOCKS) {
+      Tile tile = tile_at<ROWS * BLOCKS_DOWN, COLUMNS * BLOCKS_ACROSS>(shape, ordinal);
+      tile.row += rank % BLOCKS_DOWN * ROWS;
+      tile.column += rank / BLOCKS_DOWN * COLUMNS;
+      visit(tile);
+    }
+  }
+};

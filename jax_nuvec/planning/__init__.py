@@ -1,0 +1,1 @@
+"""Pure functions from a problem and a device to a plan."""

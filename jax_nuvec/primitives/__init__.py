@@ -1,0 +1,1 @@
+"""What JAX asks of an operation: types, derivatives, batching and lowering."""
