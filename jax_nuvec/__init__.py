@@ -1,0 +1,11 @@
+"""Fast, accurate matrix products for JAX on NVIDIA GPUs.
+
+The names exported here are the whole public interface.
+"""
+
+from jax_nuvec.checkpointing import checkpoint_policy
+from jax_nuvec.explanation import explain
+from jax_nuvec.products import dot_general, einsum, gemm, matmul
+from jax_nuvec.settings import options
+
+__all__ = ["checkpoint_policy", "dot_general", "einsum", "explain", "gemm", "matmul", "options"]

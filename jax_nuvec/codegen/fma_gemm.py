@@ -35,7 +35,9 @@ def _launch(plan: FmaPlan, file: str, blocks: int, device: Device, *more_fields:
     }
     name = f"nuvec_{file}_{problem.a.dtype}_{tile.m}x{tile.n}x{tile.k}"
     epilogue = epilogue_source(problem)
-    kernel = make_kernel(f"{file}.cu", name, device.architecture, fields, settings, epilogue=epilogue)
+    kernel = make_kernel(
+        f"{file}.cu", name, device.architecture, fields, settings, epilogue=epilogue
+    )
     return Launch(kernel, fields, min(blocks, plan.schedule.total), plan.threads)
 
 

@@ -112,8 +112,9 @@ def hopper_gemm(plan: HopperPlan) -> Launch:
         "CHUNK_COLUMNS": plan.chunk_columns,
         "HELD_CHUNKS": plan.held_chunks,
     }
-    layout = ("n" if a.is_row_major else "t") + ("t" if b.is_row_major else "n")
-    name = f"nuvec_{plan.method.value}_{problem.a.dtype}_{layout}_{tile.m}x{tile.n}x{tile.k}"
+    name = (
+        f"nuvec_{plan.method.value}_{problem.a.dtype}_{problem.layout}_{tile.m}x{tile.n}x{tile.k}"
+    )
     kernel = make_kernel(
         "hopper_gemm.cu",
         name,

@@ -23,7 +23,11 @@ def _hopper_time(plan: HopperPlan, device: Device) -> float:
     waves = ceil_div(plan.schedule.total * math.prod(plan.cluster), plan.blocks)
     time = waves * (plan.steps * step + 200 + 2 * n) / _CYCLES_PER_US
     traffic = sum(map(problem.bytes_of, (problem.a, problem.b, problem.result)))
-    time = _LAUNCH_US + max(time, traffic / _MEMORY_BYTES_PER_US) + 0.01 * (not problem.result.is_row_major)
+    time = (
+        _LAUNCH_US
+        + max(time, traffic / _MEMORY_BYTES_PER_US)
+        + 0.01 * (not problem.result.is_row_major)
+    )
     for source, prepared in (problem.a, plan.workspace.a), (problem.b, plan.workspace.b):
         if source != prepared:
             time += _LAUNCH_US + 2 * problem.bytes_of(prepared) / _MEMORY_BYTES_PER_US

@@ -14,7 +14,7 @@ WARPGROUP_ROWS = 64
 class Method(Enum):
     """How the multiplications are done; the values are the names that `explain` prints."""
 
-    NATIVE = "wgmma"
+    NATIVE = "native"
     TF32 = "tf32"
     TF32X3 = "3xtf32"
     F16X3 = "3xf16"
@@ -138,7 +138,9 @@ class HopperPlan:
     @property
     def shared_bytes(self) -> int:
         barriers = 3 * 8
-        return self.stages * (self.stage_bytes + barriers) + self.consumer_warps * self.staging_bytes
+        return (
+            self.stages * (self.stage_bytes + barriers) + self.consumer_warps * self.staging_bytes
+        )
 
     @property
     def a_in_registers(self) -> bool:

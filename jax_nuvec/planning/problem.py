@@ -76,7 +76,9 @@ class Matrix:
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch's shape, with 1 along the axes that share this matrix."""
-        return tuple(n if stride else 1 for n, stride in zip(batch, self.batch_strides, strict=True))
+        return tuple(
+            n if stride else 1 for n, stride in zip(batch, self.batch_strides, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,11 @@ class Problem:
     @property
     def matrices(self) -> int:
         return math.prod(self.batch)
+
+    @property
+    def layout(self) -> str:
+        """In BLAS's letters for a row-major M × K times K × N: "t" is stored transposed."""
+        return ("n" if self.a.is_row_major else "t") + ("t" if self.b.is_row_major else "n")
 
     @property
     def workspace_buffer(self) -> int:

@@ -74,7 +74,9 @@ def _evict_least_recently_used(directory: Path) -> None:
 @functools.lru_cache(maxsize=512)
 def cubin_for(kernel: Kernel) -> bytes:
     identity = f"{compiler_packages()}\n{kernel.architecture}\n{kernel.source}"
-    entry = cache_directory() / f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    entry = (
+        cache_directory() / f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    )
     if (cubin := _read(entry)) is None:
         cubin = nvrtc.compile_kernel(kernel).cubin
         # A read-only or full disk only costs the next process a compilation.

@@ -58,7 +58,9 @@ def require_recent_driver(driver: tuple[int, int]) -> None:
     """A cubin loads on any driver of its compiler's major version, which is that of the bindings."""
     needed = int(cubins.compiler_packages().get("cuda-bindings", "12").partition(".")[0])
     if driver[0] < needed:
-        other_way = "" if driver[0] < nvrtc.OLDEST_VERSION[0] else f", or use the cuda{driver[0]} extra"
+        other_way = (
+            "" if driver[0] < nvrtc.OLDEST_VERSION[0] else f", or use the cuda{driver[0]} extra"
+        )
         raise RuntimeError(
             f"jax_nuvec compiles for CUDA {needed}, and the NVIDIA driver supports only CUDA"
             f" {driver[0]}.{driver[1]}: upgrade the driver{other_way}"

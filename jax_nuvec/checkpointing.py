@@ -1,0 +1,31 @@
+"""Lets `jax.checkpoint` policies recognise our products."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend.core import Primitive, primitives
+
+from jax_nuvec.primitives.product import product_p
+
+
+def checkpoint_policy(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A `jax.checkpoint` policy that treats our products as `policy` treats `lax.dot_general`."""
+    if not callable(policy):
+        raise TypeError(
+            f"policy must be one of jax.checkpoint_policies, or like them; got {policy!r}"
+        )
+
+    def adapted(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+        if primitive is not product_p:
+            return policy(primitive, *operands, **params)
+        product = params["product"]
+        return policy(
+            primitives.dot_general_p,
+            *operands[:2],
+            dimension_numbers=product.contraction.dimension_numbers,
+            precision=product.precision,
+            preferred_element_type=product.dtype,
+            out_sharding=product.out_sharding,
+        )
+
+    return adapted

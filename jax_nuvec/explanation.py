@@ -1,0 +1,77 @@
+"""`explain`: what runs each product of a function."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_nuvec.primitives.records import Record, records_of
+from jax_nuvec.settings import current_options
+
+_HEADINGS = "batch", "M×N×K", "dtype", "layout", "kernel", "method", "tile", "notes"
+
+
+def _cells(record: Record) -> tuple[str, ...]:
+    dtype = record.dtype
+    if record.result_dtype != dtype:
+        dtype += f" → {record.result_dtype}"
+    notes = list(record.notes)
+    if record.split_k > 1:
+        notes.append(f"K in {record.split_k} parts")
+    if record.workspace_bytes:
+        notes.append(f"{record.workspace_bytes / 1e6:.2g} MB of workspace")
+    return (
+        str(record.batch),
+        f"{record.m}×{record.n}×{record.k}",
+        dtype,
+        record.layout or "",
+        record.kernel,
+        record.method or "",
+        "×".join(map(str, record.tile or ())),
+        record.reason or ", ".join(notes),
+    )
+
+
+class Report(tuple[Record, ...]):
+    """A record for each product, in program order. Prints as a table."""
+
+    def __repr__(self) -> str:
+        from rich import box, console, table
+
+        grid = table.Table(*_HEADINGS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for record in self:
+            grid.add_row(*_cells(record))
+        text = io.StringIO()
+        plain = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+        console.Console(file=text, width=200, color_system=None, **plain).print(grid)  # type: ignore[arg-type]
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
+    """Returns a function that takes `fn`'s arguments and reports on its products, running none.
+
+    Arrays and `jax.ShapeDtypeStruct`s are traced; any other argument is passed as it is. Under
+    `options(target=...)` the report is for that card, with or without a GPU.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"explain takes a function, as in explain(fn)(*args); got {type(fn).__name__}"
+        )
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        array_types = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
+
+        def call(traced: dict[int, jax.Array]) -> Any:
+            args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+            return [
+                leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
+            ]
+
+        platforms = ("cuda",) if current_options().target else None
+        return Report(records_of(jax.jit(call).trace(arrays), platforms))
+
+    return report

@@ -1,0 +1,30 @@
+"""Resolves a `precision` argument against JAX's setting and the environment."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_nuvec.primitives.parameters import Precision
+from jax_nuvec.settings import tf32_by_default
+
+
+@functools.cache
+def _canonical(precision: Any) -> Precision:
+    """Lets lax read the argument, so that the same spellings pass and fail."""
+    vector = jax.ShapeDtypeStruct((1,), np.float32)
+    traced = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(vector, vector)
+    return traced.eqns[-1].params["precision"]
+
+
+def resolve_precision(precision: lax.PrecisionLike) -> Precision:
+    default = lax.Precision.DEFAULT if tf32_by_default() else lax.Precision.HIGHEST
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or default
+    spelling = tuple(precision) if isinstance(precision, list) else precision
+    if not isinstance(spelling, Hashable):
+        raise ValueError(f"precision must be one that lax.dot_general takes; got {precision!r}")
+    return _canonical(spelling)

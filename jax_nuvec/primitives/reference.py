@@ -1,0 +1,68 @@
+"""The product in plain lax: its definition, its abstract evaluation and its fall-back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jax_nuvec.planning.problem import Accuracy
+from jax_nuvec.primitives.contraction import Labels, positions
+from jax_nuvec.primitives.parameters import Precision, Product, sum_dtype
+
+_Preset = lax.DotAlgorithmPreset
+_PRESETS = {
+    (_Preset.DEFAULT, "float32"): Accuracy.TF32,
+    (_Preset.DEFAULT, "float16"): Accuracy.EXACT,
+    (_Preset.DEFAULT, "bfloat16"): Accuracy.EXACT,
+    (_Preset.TF32_TF32_F32, "float32"): Accuracy.TF32,
+    (_Preset.TF32_TF32_F32_X3, "float32"): Accuracy.TF32X3,
+    (_Preset.F16_F16_F32, "float16"): Accuracy.EXACT,
+    (_Preset.BF16_BF16_F32, "bfloat16"): Accuracy.EXACT,
+}
+# These multiply 16-bit operands exactly, as our kernels do.
+_WIDE_PRESETS = _Preset.F32_F32_F32, _Preset.TF32_TF32_F32, _Preset.TF32_TF32_F32_X3
+
+
+def accuracy_of(precision: Precision, operand_dtype: np.dtype) -> Accuracy | None:
+    """None for an algorithm that only XLA has."""
+    is_narrow = operand_dtype in (jnp.float16, jnp.bfloat16)
+    if isinstance(precision, lax.DotAlgorithm):
+        return None
+    if isinstance(precision, tuple):
+        return Accuracy.EXACT if is_narrow or lax.Precision.HIGHEST in precision else Accuracy.TF32
+    if precision is _Preset.F32_F32_F32 or (is_narrow and precision in _WIDE_PRESETS):
+        return Accuracy.EXACT
+    return _PRESETS.get((precision, operand_dtype.name))
+
+
+def _precision_for_lax(precision: Precision, operand_dtype: np.dtype) -> lax.PrecisionLike:
+    """Not every platform has the presets that we stand in for, and all have these two."""
+    accuracy = accuracy_of(precision, operand_dtype)
+    if accuracy is None or operand_dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return precision
+    is_true_f32 = operand_dtype == jnp.float32 and accuracy is not Accuracy.TF32
+    return lax.Precision.HIGHEST if is_true_f32 else lax.Precision.DEFAULT
+
+
+def _permuted(sharding: NamedSharding | None, order: Labels) -> NamedSharding | None:
+    if sharding is None or len(sharding.spec) > len(order):
+        return sharding
+    padded = *sharding.spec.partitions, *[None] * len(order)
+    return sharding.update(spec=sharding.spec.update(partitions=[padded[axis] for axis in order]))
+
+
+def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) -> jax.Array:
+    contraction = product.contraction
+    dot_order, result = contraction.dot_order, contraction.result
+    dtype = sum_dtype(a.dtype, b.dtype, product.dtype) if inputs else product.dtype
+    total = lax.dot_general(
+        a,
+        b,
+        contraction.dimension_numbers,
+        _precision_for_lax(product.precision, a.dtype),
+        dtype,
+        out_sharding=_permuted(product.out_sharding, positions(dot_order, result)),
+    )
+    total = lax.transpose(total, positions(result, dot_order))
+    return product.epilogue.apply(total, *inputs).astype(product.dtype) if inputs else total
