@@ -7,5 +7,15 @@ from jax_nuvec.checkpointing import checkpoint_policy
 from jax_nuvec.explanation import explain
 from jax_nuvec.products import dot_general, einsum, gemm, matmul
 from jax_nuvec.settings import options
+from jax_nuvec.tuning import autotune
 
-__all__ = ["checkpoint_policy", "dot_general", "einsum", "explain", "gemm", "matmul", "options"]
+__all__ = [
+    "autotune",
+    "checkpoint_policy",
+    "dot_general",
+    "einsum",
+    "explain",
+    "gemm",
+    "matmul",
+    "options",
+]

@@ -1,10 +1,11 @@
-"""The fields of the structs in kernels/matrix.cuh and kernels/tma.cuh, and the settings they need."""
+"""The fields of the structs in kernels/matrix.cuh and tma.cuh, and the settings that go with them."""
 
 from jax_nuvec.codegen.source import Setting
-from jax_nuvec.planning.hopper import LARGEST_INDEX
-from jax_nuvec.planning.plan import Schedule
-from jax_nuvec.planning.problem import MAX_BATCH_AXES, TMA_ALIGNMENT, Matrix
+from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Schedule, Tile, Workspace
+from jax_nuvec.planning.problem import MAX_BATCH_AXES, TMA_ALIGNMENT, Matrix, Problem
 from jax_nuvec.runtime.program import Address, Field, MapAxis, MapType, TensorMap
+
+Settings = dict[str, Setting]
 
 
 def _address(matrix: Matrix) -> Address:
@@ -12,7 +13,7 @@ def _address(matrix: Matrix) -> Address:
 
 
 def _padded(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
-    return values + (filler,) * (MAX_BATCH_AXES - len(values))
+    return values + (filler,) * (MAX_BATCH_AXES + 1 - len(values))
 
 
 def matrix_fields(*matrices: Matrix) -> tuple[Field, ...]:
@@ -23,16 +24,60 @@ def matrix_fields(*matrices: Matrix) -> tuple[Field, ...]:
     return tuple(fields)
 
 
-def shape_fields(m: int, n: int, k: int, batch: tuple[int, ...]) -> tuple[int, ...]:
-    return m, n, k, *_padded(batch, 1)
+def extent(
+    sizes: tuple[int, int, int], batch: tuple[int, ...], schedule: Schedule, part_depth: int = 0
+) -> tuple[tuple[Field, ...], Settings]:
+    """A `Shape` and a `Schedule`. Indices are 32 bits wide where that is enough; offsets have 64."""
+    is_narrow = max(*sizes, schedule.total) <= LARGEST_NARROW_INDEX
+    settings: Settings = {
+        "Index": "u32" if is_narrow else "u64",
+        "BATCH_AXES": len(batch),
+        "SPLIT_K": part_depth > 0,
+    }
+    return (*sizes, part_depth, *_padded(batch, 1), *schedule), settings
 
 
-def index_settings(
-    sizes: tuple[int, ...], batch: tuple[int, ...], schedule: Schedule
-) -> dict[str, Setting]:
-    """Indices are 32 bits wide where that is enough; offsets always have 64."""
-    narrow = max(*sizes, schedule.total) <= LARGEST_INDEX
-    return {"Index": "u32" if narrow else "u64", "BATCH_AXES": len(batch)}
+def product_frame(
+    problem: Problem, tile: Tile, schedule: Schedule, *before_epilogue: Field
+) -> tuple[tuple[Field, ...], Settings]:
+    """What every kernel that writes a result ends its argument with: result to epilogue."""
+    sizes = problem.m, problem.n, problem.k
+    fields, settings = extent(sizes, problem.batch, schedule, problem.part_depth)
+    fields = (
+        *matrix_fields(problem.result),
+        *fields,
+        *before_epilogue,
+        *matrix_fields(*problem.inputs),
+    )
+    tiling = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+    return fields, {**settings, **tiling, "Result": problem.result.dtype}
+
+
+def operand_settings(a: Matrix, b: Matrix) -> Settings:
+    return {"Element": a.dtype, "A_K_MAJOR": a.is_row_major, "B_K_MAJOR": b.is_row_major}
+
+
+def guard_fields(problem: Problem, workspace: Workspace) -> tuple[Field, ...]:
+    """The members of a guarded `MainLoop`."""
+    if workspace.doubts_offset is None:
+        return ()
+    doubts = Address(problem.workspace_buffer, workspace.doubts_offset)
+    return doubts, *matrix_fields(*workspace.lines)
+
+
+def store_settings(
+    result: Matrix, slab_columns: int, chunk_columns: int, staging_bytes: int
+) -> Settings:
+    """For kernels/store.cuh, without TMA and with nothing held back."""
+    return {
+        "SLAB_COLUMNS": slab_columns,
+        "CHUNK_COLUMNS": chunk_columns,
+        "STAGING_BYTES": staging_bytes,
+        "RESULT_TRANSPOSED": not result.is_row_major,
+        "RESULT_RUN": result.longest_run(8),
+        "STORE_BY_TMA": False,
+        "HELD_CHUNKS": 0,
+    }
 
 
 def tensor_map(
@@ -41,14 +86,14 @@ def tensor_map(
     """Describes the matrix in the order of memory, in swizzled boxes of `box_rows` × `row_bytes`."""
     stored, item_bytes = matrix.as_stored, matrix.item_bytes
 
-    def outer_axis(extent: int, stride: int, box: int) -> MapAxis:
-        return MapAxis(extent, stride * item_bytes or TMA_ALIGNMENT, box)
+    def outer_axis(size: int, stride: int, box: int) -> MapAxis:
+        return MapAxis(size, stride * item_bytes or TMA_ALIGNMENT, box)
 
     batch_axes = zip(stored.own_batch(batch), stored.batch_strides, strict=True)
     axes = (
         MapAxis(stored.columns, item_bytes, row_bytes // item_bytes),
         outer_axis(stored.rows, stored.row_stride, box_rows),
-        *(outer_axis(extent, stride, 1) for extent, stride in batch_axes),
+        *(outer_axis(size, stride, 1) for size, stride in batch_axes),
     )
     plain = MapType.BITS16 if item_bytes == 2 else MapType.BITS32
     return TensorMap(_address(matrix), MapType.ROUND_TO_TF32 if to_tf32 else plain, row_bytes, axes)

@@ -5,7 +5,7 @@ from jax_nuvec.planning.problem import Matrix, Problem
 
 def _input_type(matrix: Matrix) -> str:
     columns = {0: "SHARED", 1: "CONTIGUOUS"}.get(matrix.column_stride, "STRIDED")
-    if matrix.has_rows_of_whole(2 * matrix.item_bytes):
+    if matrix.column_stride == 1 and matrix.longest_run(2) == 2:
         columns = "ALIGNED_PAIRS"
     return f"EpilogueInput<{matrix.dtype}, {int(matrix.row_stride != 0)}, {columns}>"
 

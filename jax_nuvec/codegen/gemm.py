@@ -1,24 +1,41 @@
 """The steps that carry out a plan."""
 
-from jax_nuvec.codegen.fma_gemm import fma_gemm, repair
+from dataclasses import replace
+
+from jax_nuvec.codegen.direct_gemm import add_partials, direct_gemm
 from jax_nuvec.codegen.hopper_gemm import hopper_gemm
+from jax_nuvec.codegen.mma_gemm import mma_gemm
 from jax_nuvec.codegen.preparation import repack, split
-from jax_nuvec.planning.plan import FmaPlan, Plan
+from jax_nuvec.codegen.repair import repair
+from jax_nuvec.planning.direct import DirectPlan
+from jax_nuvec.planning.hopper import HopperPlan
+from jax_nuvec.planning.mma import MmaPlan
+from jax_nuvec.planning.plan import Plan
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch, Program
 
 
 def gemm_program(plan: Plan, device: Device) -> Program:
-    if isinstance(plan, FmaPlan):
-        return Program((fma_gemm(plan, device),))
-    problem, workspace = plan.problem, plan.workspace
+    kernel = plan.kernel
+    problem, workspace = kernel.problem, kernel.workspace
     steps: list[Launch] = []
     for side, (source, prepared) in enumerate([(problem.a, workspace.a), (problem.b, workspace.b)]):
         if workspace.lines:
             steps.append(split(source, prepared, workspace.lines[side], problem.batch, device))
         elif prepared != source:
             steps.append(repack(source, prepared, problem.batch, device))
-    steps.append(hopper_gemm(plan))
+    match kernel:
+        case HopperPlan():
+            steps.append(hopper_gemm(kernel))
+        case MmaPlan():
+            steps.append(mma_gemm(kernel))
+        case DirectPlan():
+            steps.append(direct_gemm(kernel, device))
     if workspace.doubts_offset is not None:
-        steps.append(repair(problem, workspace.doubts_offset, device))
-    return Program(tuple(steps), workspace.size)
+        steps.append(repair(plan, device))
+    if plan.splits > 1:
+        steps.append(add_partials(plan, device))
+    starts_early = device.architecture >= 90
+    return Program(
+        tuple(replace(step, starts_early=starts_early) for step in steps), workspace.size
+    )

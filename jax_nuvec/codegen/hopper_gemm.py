@@ -1,40 +1,42 @@
 """The launch of kernels/hopper_gemm.cu."""
 
-import math
-from typing import NamedTuple
-
-from jax_nuvec.codegen.arguments import index_settings, matrix_fields, shape_fields, tensor_map
+from jax_nuvec.codegen import arguments
 from jax_nuvec.codegen.epilogue import epilogue_source
-from jax_nuvec.codegen.source import Setting, make_kernel
-from jax_nuvec.planning.plan import WARP_ROWS, HopperPlan, Method, widest_swizzle
+from jax_nuvec.codegen.source import kernel_name, make_kernel
+from jax_nuvec.planning.hopper import HopperPlan
+from jax_nuvec.planning.plan import SLAB_ROWS, Method, widest_swizzle
 from jax_nuvec.planning.problem import Matrix
-from jax_nuvec.runtime.program import Address, Field, Launch, TensorMap
+from jax_nuvec.runtime.program import Launch, TensorMap
 
 
-class _Boxes(NamedTuple):
-    rows: int
-    row_bytes: int
+def _staged_depth(plan: HopperPlan) -> int:
+    """In the workspace's elements, of which 3×f16 has two for each value."""
+    return plan.tile.k * plan.problem.a.item_bytes // plan.workspace.a.item_bytes
 
 
-def _operand_boxes(operand: Matrix, lines: int, depth: int, sharers: int) -> _Boxes:
-    """Blocks that share an operand load whole panels where those divide evenly, else slices."""
+def _operand_map(plan: HopperPlan, operand: Matrix, lines: int, sharers: int) -> TensorMap:
+    """With the boxes that load_boxes() in kernels/pipeline.cuh expects."""
+    depth = _staged_depth(plan)
     rows, width = (lines, depth) if operand.is_row_major else (depth, lines)
     row_bytes = widest_swizzle(width * operand.item_bytes)
     panels = width * operand.item_bytes // row_bytes
-    return _Boxes(rows // (sharers // math.gcd(panels, sharers)), row_bytes)
+    box_rows = rows // sharers if panels % sharers else rows
+    # wgmma would truncate to TF32, with more than twice the error of rounding.
+    to_tf32 = plan.method is Method.TF32
+    return arguments.tensor_map(operand, plan.problem.batch, box_rows, row_bytes, to_tf32=to_tf32)
 
 
 def _result_map(plan: HopperPlan, placeholder: TensorMap) -> TensorMap:
     if not plan.stores_by_tma:
         return placeholder
     result = plan.problem.result
-    rows, width = WARP_ROWS, plan.chunk_columns
+    rows, width = SLAB_ROWS, plan.chunk_columns
     if not result.is_row_major:
         rows, width = width, rows
-    return tensor_map(result, plan.problem.batch, rows, width * result.item_bytes)
+    return arguments.tensor_map(result, plan.problem.batch, rows, width * result.item_bytes)
 
 
-def _mma_source(plan: HopperPlan) -> str:
+def _wgmma_source(plan: HopperPlan) -> str:
     """wgmma names every accumulator, so it takes generated text for each width."""
     a, b, count = plan.workspace.a, plan.workspace.b, plan.tile.n // 2
     if a.dtype == "f32":
@@ -58,73 +60,44 @@ inline void mma(Accumulators& sums, {a_type} a, u64 b, bool accumulate) {{
 }}"""
 
 
-def _main_loop(plan: HopperPlan) -> tuple[str, tuple[Field, ...]]:
-    """Its file, and the members of its `MainLoop`."""
-    workspace = plan.workspace
-    if workspace.doubts_offset is None:
-        return "from_registers" if plan.a_in_registers else "from_shared", ()
-    doubts = Address(plan.problem.workspace_buffer, workspace.doubts_offset)
-    name = "f16x3" if plan.method is Method.F16X3 else "tf32x3"
-    return name, (doubts, *matrix_fields(*workspace.lines))
+def _main_loop(plan: HopperPlan) -> str:
+    single = "from_registers" if plan.a_in_registers else "from_shared"
+    name = {Method.F16X3: "f16x3", Method.TF32X3: "tf32x3"}.get(plan.method, single)
+    return f'#include "main_loops/wgmma_{name}.cuh"'
 
 
 def hopper_gemm(plan: HopperPlan) -> Launch:
-    problem, tile, a, b = plan.problem, plan.tile, plan.workspace.a, plan.workspace.b
-    a_boxes = _operand_boxes(a, tile.m, plan.staged_k, plan.cluster[1])
-    b_boxes = _operand_boxes(b, tile.n, plan.staged_k, plan.cluster[0])
-    # wgmma would truncate to TF32, with more than twice the error of rounding.
-    a_map = tensor_map(a, problem.batch, *a_boxes, to_tf32=plan.method is Method.TF32)
-    b_map = tensor_map(b, problem.batch, *b_boxes, to_tf32=plan.method is Method.TF32)
-    main_loop, main_loop_fields = _main_loop(plan)
-    sizes = problem.m, problem.n, problem.k
-    fields = (
-        *(a_map, b_map, _result_map(plan, placeholder=a_map)),
-        *matrix_fields(a, b, problem.result),
-        *shape_fields(*sizes, problem.batch),
-        *plan.schedule,
-        plan.steps,
-        *main_loop_fields,
-        *matrix_fields(*problem.inputs),
+    problem, choice, a, b = plan.problem, plan.choice, plan.workspace.a, plan.workspace.b
+    a_map = _operand_map(plan, a, plan.a_lines, 1)
+    b_map = _operand_map(plan, b, plan.tile.n, choice.cluster)
+    guard = arguments.guard_fields(problem, plan.workspace)
+    frame, settings = arguments.product_frame(problem, plan.tile, plan.schedule, *guard)
+    maps = a_map, b_map, _result_map(plan, placeholder=a_map)
+    fields = *maps, *arguments.matrix_fields(a, b), *frame
+    settings |= arguments.operand_settings(a, b)
+    settings |= arguments.store_settings(
+        problem.result, plan.tile.n, plan.chunk_columns, plan.staging_bytes
     )
-    settings: dict[str, Setting] = {
-        **index_settings(sizes, problem.batch, plan.schedule),
-        "Element": a.dtype,
-        "Result": problem.result.dtype,
-        "TILE_M": tile.m,
-        "TILE_N": tile.n,
-        "TILE_K": plan.staged_k,
-        "CLUSTER_M": plan.cluster[0],
-        "CLUSTER_N": plan.cluster[1],
+    settings |= {
+        "TILE_K": _staged_depth(plan),
+        "STEP_DEPTH": plan.tile.k,
+        "STEP_GROUP": plan.step_group,
+        "A_LINES": plan.a_lines,
+        "CLUSTER": choice.cluster,
+        "RESIDENT_BLOCKS": choice.resident,
         "STAGES": plan.stages,
         "STAGE_BYTES": plan.stage_bytes,
-        "A_K_MAJOR": a.is_row_major,
-        "A_BOX_ROWS": a_boxes.rows,
-        "A_ROW_BYTES": a_boxes.row_bytes,
-        "B_K_MAJOR": b.is_row_major,
-        "B_BOX_ROWS": b_boxes.rows,
-        "B_ROW_BYTES": b_boxes.row_bytes,
         "PRODUCER_REGISTERS": plan.registers[0],
         "CONSUMER_REGISTERS": plan.registers[1],
-        "RESULT_TRANSPOSED": not problem.result.is_row_major,
         "STORE_BY_TMA": plan.stores_by_tma,
-        "STORE_INTERVAL": plan.store_interval,
-        "STAGING_BYTES": plan.staging_bytes,
-        "CHUNK_COLUMNS": plan.chunk_columns,
         "HELD_CHUNKS": plan.held_chunks,
     }
-    name = (
-        f"nuvec_{plan.method.value}_{problem.a.dtype}_{problem.layout}_{tile.m}x{tile.n}x{tile.k}"
-    )
+    parts = {
+        "wgmma": _wgmma_source(plan),
+        "main_loop": _main_loop(plan),
+        "epilogue": epilogue_source(problem),
+    }
     kernel = make_kernel(
-        "hopper_gemm.cu",
-        name,
-        90,
-        fields,
-        settings,
-        mma=_mma_source(plan),
-        main_loop=f'#include "main_loops/{main_loop}.cuh"',
-        epilogue=epilogue_source(problem),
+        "hopper_gemm.cu", kernel_name(plan), plan.device, fields, settings, **parts
     )
-    return Launch(
-        kernel, fields, plan.blocks, plan.threads, plan.shared_bytes, math.prod(plan.cluster)
-    )
+    return Launch(kernel, fields, plan.blocks, plan.threads, plan.shared_bytes, choice.cluster)

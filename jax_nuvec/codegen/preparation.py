@@ -1,19 +1,14 @@
 """The launches that write an operand to the workspace in the form that the tensor cores need."""
 
-from jax_nuvec.codegen.arguments import index_settings, matrix_fields, shape_fields
-from jax_nuvec.codegen.source import Setting, make_kernel
+from jax_nuvec.codegen.arguments import extent, matrix_fields
+from jax_nuvec.codegen.source import make_kernel
 from jax_nuvec.planning.plan import Schedule
-from jax_nuvec.planning.problem import Matrix, ceil_div
+from jax_nuvec.planning.problem import Matrix, ceil_div, power_of_two_from
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 
 _VALUES_PER_THREAD = 32
 _LARGEST_CLUSTER = 8
-SPLIT_THREADS = 256
-
-
-def _power_of_two_from(size: int, smallest: int, largest: int) -> int:
-    return max(smallest, min(1 << (size - 1).bit_length(), largest))
 
 
 def repack(source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Device) -> Launch:
@@ -22,21 +17,20 @@ def repack(source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Devic
     transposes = source.column_stride != 1
     threads, runs, run = 256, 4, 16 // source.item_bytes
     widest = 16 if transposes else 64
-    runs_across = _power_of_two_from(ceil_div(source.columns, run), 4, widest)
+    runs_across = power_of_two_from(ceil_div(source.columns, run), 4, widest)
     rows, columns = threads * runs // runs_across, runs_across * run
     batch = source.own_batch(batch)
     schedule = Schedule.covering(source, batch, rows, columns)
-    sizes = source.rows, source.columns, 0
-    fields = *matrix_fields(source, packed), *shape_fields(*sizes, batch), *schedule
-    settings: dict[str, Setting] = {
-        **index_settings(sizes, batch, schedule),
+    covered, settings = extent((source.rows, source.columns, 0), batch, schedule)
+    fields = *matrix_fields(source, packed), *covered
+    settings |= {
         "Element": "u16" if source.item_bytes == 2 else "u32",
         "TILE_M": rows,
         "TILE_N": columns,
         "THREADS": threads,
         "TRANSPOSES": transposes,
     }
-    kernel = make_kernel("repack.cu", "nuvec_repack", device.architecture, fields, settings)
+    kernel = make_kernel("repack.cu", "nuvec_repack", device, fields, settings)
     return Launch(kernel, fields, min(schedule.total, 2**30), threads)
 
 
@@ -46,23 +40,23 @@ def split(
     """Gives a line enough threads to stay in registers, as far as a block or a cluster has them."""
     threads, line_threads = 256, ceil_div(source.columns, _VALUES_PER_THREAD)
     if source.is_row_major:
-        cluster, lines_per_block = 1, threads // _power_of_two_from(line_threads, 32, threads)
+        cluster, lines_per_block = 1, threads // power_of_two_from(line_threads, 32, threads)
     else:
-        lines_per_block, threads = 32, SPLIT_THREADS
+        lines_per_block, threads = 32, 512
         blocks = ceil_div(line_threads * lines_per_block, threads)
-        cluster = _power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
+        cluster = power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
     batch = source.own_batch(batch)
+    is_aligned = source.longest_run(4) == 4
     schedule = Schedule.covering(lines, batch, lines_per_block, 1)
-    sizes = source.rows, 1, source.columns
-    fields = *matrix_fields(source, parts, lines), *shape_fields(*sizes, batch), *schedule
-    settings: dict[str, Setting] = {
-        **index_settings(sizes, batch, schedule),
+    covered, settings = extent((source.rows, 1, source.columns), batch, schedule)
+    fields = *matrix_fields(source, parts, lines), *covered
+    settings |= {
         "K_MAJOR": source.is_row_major,
-        "ALIGNED": source.as_stored.has_rows_of_whole(16),
+        "ALIGNED": is_aligned,
         "LINES": lines_per_block,
         "THREADS": threads,
         "CLUSTER": cluster,
-        "RESIDENT_BLOCKS": 1024 // threads,
+        "RESIDENT_BLOCKS": (1024 if is_aligned else 768) // threads,
     }
-    kernel = make_kernel("split.cu", "nuvec_split", device.architecture, fields, settings)
+    kernel = make_kernel("split.cu", "nuvec_split", device, fields, settings)
     return Launch(kernel, fields, schedule.total * cluster, threads, cluster=cluster)

@@ -5,6 +5,8 @@ import importlib.resources
 import re
 from collections.abc import Mapping
 
+from jax_nuvec.planning.plan import KernelPlan
+from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Field, Kernel, argument_bytes
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -25,15 +27,22 @@ def _declare(name: str, value: Setting) -> str:
     return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
+def kernel_name(plan: KernelPlan) -> str:
+    """As a profiler shows it."""
+    words = plan.choice.kernel, plan.method.value, plan.problem.a.dtype, plan.problem.layout
+    return f"nuvec_{'_'.join(words)}_{'x'.join(map(str, plan.tile))}"
+
+
 def make_kernel(
     file: str,
     name: str,
-    architecture: int,
+    device: Device,
     fields: tuple[Field, ...],
     settings: Mapping[str, Setting],
     **generated: str,
 ) -> Kernel:
     """`settings` become "generated/config.cuh", and each keyword "generated/<keyword>.cuh"."""
+    settings = {"ARCHITECTURE": device.architecture, **settings}
     declarations = (_declare(*setting) for setting in settings.items())
     generated["config"] = "\n".join(['#include "numbers.cuh"', *declarations])
     parts = {f"generated/{part}.cuh": text for part, text in generated.items()}
@@ -50,4 +59,4 @@ def make_kernel(
         f"#define KERNEL_NAME {name}\n{expand(file)}\n"
         f'static_assert(sizeof(Arguments) == {argument_bytes(fields)}, "packed by the launcher");\n'
     )
-    return Kernel(name, source, architecture)
+    return Kernel(name, source, device.runs_on or device.architecture)

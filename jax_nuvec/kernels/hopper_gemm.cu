@@ -1,6 +1,6 @@
 // The Hopper GEMM: a persistent, warp-specialised kernel. One thread loads stages by TMA, and each
 // consumer warpgroup multiplies 64 rows of a tile, applies the epilogue and stores them.
-#include "epilogue.cuh"
+#include "pipeline.cuh"
 #include "store.cuh"
 
 // Defines `struct MainLoop`, from main_loops/.
@@ -14,38 +14,40 @@ struct Arguments {
   Matrix<Result> result;
   Shape shape;
   Schedule schedule;
-  i64 steps;
   [[no_unique_address]] MainLoop main_loop;
   [[no_unique_address]] Epilogue epilogue;
 };
 
 template <class Visit>
 void for_each_tile(const Arguments& args, Visit visit) {
-  args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER_M, CLUSTER_N>(args.shape, visit);
+  args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
+}
+
+// A tile's K in stages, of which the main loop takes STEP_GROUP at a time.
+inline Range steps_of(const Arguments& args, const Tile& tile) {
+  const Range k = args.shape.k_range(tile.batch);
+  return {k.first / STEP_DEPTH, ceil_div(k.count, STEP_GROUP * STEP_DEPTH) * STEP_GROUP};
 }
 
 inline void produce(const Arguments& args, Ring ring) {
   Producer producer = {args.a_map, args.b_map, args.a, args.b, ring};
-  for_each_tile(args, [&](const Tile& tile) { producer.load(tile, args.steps); });
+  for_each_tile(args, [&](const Tile& tile) { producer.load(tile, steps_of(args, tile)); });
   producer.finish();
 }
 
 inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
-  TileStore store(args.result_map, args.result, args.shape, staging + warp * STAGING_BYTES);
-  for_each_tile(args, [&](Tile tile) {
-    tile.row += warp * WARP_ROWS;
-    args.epilogue.prefetch<WARP_ROWS>({args.shape, tile});
+  SlabStore store(&args.result_map, args.result, args.shape, staging + warp * STAGING_BYTES);
+  for_each_tile(args, [&](Tile slab) {
+    slab.row += warp * SLAB_ROWS;
+    args.epilogue.prefetch<SLAB_ROWS>({args.shape, slab});
     Accumulators sums;
-    args.main_loop.multiply(sums, {ring, store, args.shape, tile, warp, u32(args.steps)});
-    const Window window(args.shape, tile);
-    store.accept(tile, [&](int i) {
-      return args.epilogue(sums[i], window, accumulator_row(i), accumulator_column(i));
-    });
+    args.main_loop.multiply(sums, {ring, store, args.shape, slab, warp, steps_of(args, slab).count});
+    store.accept(sums, args.epilogue, slab);
   });
   store.finish();
 }
 
-extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, 1)
+extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, RESIDENT_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) char memory[];
   const u32 stages = shared_address(memory), staging = stages + STAGES * STAGE_BYTES;
@@ -59,16 +61,15 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, 1)
   ring.init();
   wait_for_previous_kernel();
 
-  // With one consumer warpgroup, every thread has all the registers it can address.
-  constexpr bool REBALANCE = CONSUMER_THREADS > WARPGROUP;
+  constexpr bool REBALANCE = CONSUMER_REGISTERS > PRODUCER_REGISTERS;
   if (warp < CONSUMER_WARPS) {
     if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
     consume(args, ring, warp, staging);
   } else {
     if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
     if (warp > CONSUMER_WARPS) {
-      for_each_tile(args, [&](const Tile&) {
-        MainLoop::assist(ring, warp - CONSUMER_WARPS - 1, args.steps);
+      for_each_tile(args, [&](const Tile& tile) {
+        MainLoop::assist(ring, warp - CONSUMER_WARPS - 1, steps_of(args, tile).count);
       });
     } else if (elect_one_lane()) {
       produce(args, ring);

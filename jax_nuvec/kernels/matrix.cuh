@@ -2,16 +2,27 @@
 #pragma once
 #include "generated/config.cuh"
 
-constexpr int MAX_BATCH_AXES = 3;
+constexpr int MAX_BATCH_AXES = 4;
 
 struct Batch {
   Index at[BATCH_AXES];  // fastest axis first
   Index flat;
 };
 
+struct Range {
+  Index first, count;
+};
+
 struct Shape {
   i64 m, n, k;
+  i64 part_depth;  // under SPLIT_K, the last batch axis counts parts of K this deep
   i64 batch[MAX_BATCH_AXES];
+
+  Range k_range(const Batch& of) const {
+    if constexpr (!SPLIT_K) return {0, Index(k)};
+    const Index first = of.at[BATCH_AXES - 1] * Index(part_depth);
+    return {first, min(Index(part_depth), Index(k) - first)};
+  }
 
   Batch batch_at(Index flat) const {
     Batch found;

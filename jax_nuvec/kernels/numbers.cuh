@@ -19,6 +19,29 @@ struct alignas(sizeof(T) * SIZE) Vector {
   T at[SIZE];
 };
 
+template <bool FIRST, class A, class B>
+struct Choose {
+  using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using Type = B;
+};
+
+// Copies through one integer type, or the compiler may move 16-bit elements one at a time.
+template <int BYTES>
+using Bits = Vector<typename Choose<BYTES == 2, u16, u32>::Type, BYTES == 2 ? 1 : BYTES / 4>;
+
+template <int SIZE, class T>
+Vector<T, SIZE> load_vector(const T* from) {
+  const auto bits = *reinterpret_cast<const Bits<SIZE * sizeof(T)>*>(from);
+  return __builtin_bit_cast(Vector<T, SIZE>, bits);
+}
+template <class T, int SIZE>
+void store_vector(T* to, const Vector<T, SIZE>& vector) {
+  *reinterpret_cast<Bits<sizeof vector>*>(to) = __builtin_bit_cast(Bits<sizeof vector>, vector);
+}
+
 inline f32 widen(f32 x) { return x; }
 inline f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 inline f32 widen(f16 x) {

@@ -1,4 +1,4 @@
-// The form in which split.cu leaves an f32 operand for main_loops/f16x3.cuh.
+// The form in which split.cu leaves an f32 operand for main_loops/wgmma_f16x3.cuh.
 //
 // Each line is scaled by a power of two that brings its largest value to [2^14, 2^15), then written
 // as high + low / LOW_SCALE in f16. Along K, PART_RUN high parts alternate with their low parts.

@@ -1,7 +1,7 @@
 // One named function for each PTX instruction that the kernels use.
 // Shared memory is addressed by 32-bit offsets, as the instructions expect.
 #pragma once
-#include "numbers.cuh"
+#include "generated/config.cuh"
 
 constexpr int WARP = 32, WARPGROUP = 128;
 constexpr u32 ALL_LANES = ~0u;
@@ -19,7 +19,7 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // A kernel may start while its predecessor ends, and must call this before it touches global memory.
 inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (ARCHITECTURE >= 90) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 inline void prefetch_to_l2(const void* address) {
@@ -100,6 +100,9 @@ struct Barrier {
   }
 };
 
+// The longest rows, up to 128 bytes, into which rows of `bytes` can be cut evenly.
+constexpr int widest_swizzle(int bytes) { return bytes % 128 == 0 ? 128 : bytes & -bytes; }
+
 namespace shared {
 
 template <class T>
@@ -119,11 +122,19 @@ constexpr u32 swizzle(u32 offset) {
 }
 
 // Four 8 x 16-byte matrices; lane i addresses row i % 8 of matrix i / 8.
-inline void load_matrices(u32 address, f32* words) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3])
-               : "r"(address)
-               : "memory");
+template <bool TRANSPOSE>
+void load_matrices(u32 address, f32* words) {
+#define LOAD_MATRICES(form) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3]) \
+               : "r"(address) \
+               : "memory")
+  if constexpr (TRANSPOSE) {
+    LOAD_MATRICES(".trans");
+  } else {
+    LOAD_MATRICES("");
+  }
+#undef LOAD_MATRICES
 }
 
 template <bool TRANSPOSE>
@@ -143,6 +154,56 @@ void store_matrices(u32 address, const u32* words) {
 
 }  // namespace shared
 
+namespace async_copy {
+
+// Reads `present` of the BYTES and fills the rest with zeros.
+template <int BYTES>
+void start(u32 to, const void* from, u32 present) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present));
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(present), "n"(BYTES));
+  }
+}
+inline void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+void wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+}  // namespace async_copy
+
+inline f32 round_to_tf32(f32 x) {
+  u32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+  return __uint_as_float(rounded);
+}
+
+// A 16 x 8 product of 32 bytes of K, in which f32 stands for TF32.
+template <class T>
+void mma_sync(f32* sums, const f32* a, const f32* b);
+#define MMA_SYNC(T, form) \
+  template <> \
+  inline void mma_sync<T>(f32* sums, const f32* a, const f32* b) { \
+    const auto bits = [](f32 x) { return __float_as_uint(x); }; \
+    asm volatile("mma.sync.aligned." form ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b[0])), "r"(bits(b[1]))); \
+  }
+MMA_SYNC(f16, "m16n8k16.row.col.f32.f16.f16")
+MMA_SYNC(bf16, "m16n8k16.row.col.f32.bf16.bf16")
+MMA_SYNC(f32, "m16n8k8.row.col.f32.tf32.tf32")
+#undef MMA_SYNC
+
+// Lets two warpgroups take turns; barrier 0 is __syncthreads().
+inline void wait_for_turn(u32 warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
+}
+inline void give_turn_to(u32 warpgroup) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
+}
+
 namespace wgmma {
 
 // Orders earlier register writes before the products that follow.
@@ -155,10 +216,11 @@ void wait() {
 }
 
 // Keeps the compiler from moving arithmetic on these registers across a begin() or a wait().
-template <int COUNT>
-void pin(f32 (&registers)[COUNT]) {
+inline void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+template <class T, int COUNT>
+void pin(T (&registers)[COUNT]) {
 #pragma unroll
-  for (f32& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (T& inner : registers) pin(inner);
 }
 
 // `panel_bytes` matters only to operands that are contiguous along M or N.

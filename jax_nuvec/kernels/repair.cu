@@ -1,7 +1,7 @@
 // The guard's second half: recomputes the doubted results (doubts.cuh) of a split product from the
 // original operands, by plain multiply-adds, and applies the epilogue again.
 #include "doubts.cuh"
-#include "fma.cuh"
+#include "fma_tile.cuh"
 
 struct Arguments {
   Doubts doubts;
@@ -11,8 +11,8 @@ struct Arguments {
 constexpr int PATCHES = TILE_M / PATCH_ROWS, TILES_PER_SCAN = THREADS / PATCHES;
 static_assert(TILE_N == PATCH_COLUMNS);
 
-// Past this many strips, recomputing the whole tile costs less.
-constexpr int MOST_STRIPS = 24;
+// Past this many strips, recomputing the whole tile costs less. The two sum in different orders.
+constexpr int MOST_STRIPS = BATCH_INVARIANT ? 0 : 24;
 
 // One row by STRIP_COLUMNS columns, with K spread over the block.
 inline void multiply_strip(const FmaProduct& product, const Window& window, u32 row, u32 left) {
@@ -20,15 +20,16 @@ inline void multiply_strip(const FmaProduct& product, const Window& window, u32 
   __shared__ f32 shares[SHARES][STRIP_COLUMNS];
   const u32 share = B_K_MAJOR ? threadIdx.x % SHARES : threadIdx.x / STRIP_COLUMNS;
   const u32 column = B_K_MAJOR ? threadIdx.x / SHARES : threadIdx.x % STRIP_COLUMNS;
-  const f32* a = product.a.address(window.batch, window.rows.first + window.rows.clamp(row), share);
-  const f32* b = product.b.address(window.batch, window.columns.first + window.columns.clamp(left + column), share);
+  const Range range = product.shape.k_range(window.batch);
+  const f32* a = product.a.address(window.batch, window.rows.first + window.rows.clamp(row), range.first + share);
+  const f32* b = product.b.address(window.batch, window.columns.first + window.columns.clamp(left + column), range.first + share);
   BlockedSum sum;
 #pragma unroll 1
-  for (Index k = share; k < Index(product.shape.k); k += SUM_BLOCK * SHARES) {
+  for (Index k = share; k < range.count; k += SUM_BLOCK * SHARES) {
     f32 x[SUM_BLOCK] = {}, y[SUM_BLOCK] = {};
 #pragma unroll
     for (int i = 0; i < SUM_BLOCK; ++i) {
-      if (k + i * SHARES < Index(product.shape.k)) x[i] = *a, y[i] = *b;
+      if (k + i * SHARES < range.count) x[i] = *a, y[i] = *b;
       a += SHARES * product.a.column_stride, b += SHARES * product.b.column_stride;
     }
 #pragma unroll

@@ -44,16 +44,19 @@ struct Schedule {
             shape.batch_at(ordinal / per_matrix)};
   }
 
-  // The blocks of a cluster take neighbouring tiles, which may lie past the matrix's edge.
-  template <int ROWS, int COLUMNS, int BLOCKS_DOWN = 1, int BLOCKS_ACROSS = 1, class Visit>
+  // The same with a band of one row, in fewer divisions.
+  template <int ROWS, int COLUMNS>
+  Tile tile_by_rows(const Shape& shape, Index ordinal) const {
+    const Index row = ordinal / Index(across);
+    return {row % Index(down) * ROWS, ordinal % Index(across) * COLUMNS, shape.batch_at(row / Index(down))};
+  }
+
+  // The blocks of a cluster take tiles one below the other, which may lie past the matrix's edge.
+  template <int ROWS, int COLUMNS, int CLUSTER = 1, class Visit>
   void for_each_tile(const Shape& shape, Visit visit) const {
-    constexpr int BLOCKS = BLOCKS_DOWN * BLOCKS_ACROSS;
-    const u32 rank = blockIdx.x % BLOCKS;
-    for (Index ordinal = blockIdx.x / BLOCKS; ordinal < Index(total);
-         ordinal += gridDim.x / BLOCKS) {
-      Tile tile = tile_at<ROWS * BLOCKS_DOWN, COLUMNS * BLOCKS_ACROSS>(shape, ordinal);
-      tile.row += rank % BLOCKS_DOWN * ROWS;
-      tile.column += rank / BLOCKS_DOWN * COLUMNS;
+    for (Index ordinal = blockIdx.x / CLUSTER; ordinal < Index(total); ordinal += gridDim.x / CLUSTER) {
+      Tile tile = tile_at<ROWS * CLUSTER, COLUMNS>(shape, ordinal);
+      tile.row += blockIdx.x % CLUSTER * ROWS;
       visit(tile);
     }
   }

@@ -1,17 +1,19 @@
-// Writes a consumer warp's results, a chunk of columns at a time, through its own staging buffers.
+// Writes a warp's slabs of results, a chunk of columns at a time, through its own staging buffers.
 //
 // The last HELD_CHUNKS chunks of a tile wait in registers and leave during the next tile's main
 // loop. The tensor cores restart at once, and the SMs do not all write at the same moment.
 #pragma once
 #include "accumulators.cuh"
+#include "epilogue.cuh"
+#include "tma.cuh"
 
-class TileStore {
-  static constexpr int CHUNKS = TILE_N / CHUNK_COLUMNS;
-  static constexpr int CHUNK_BYTES = WARP_ROWS * CHUNK_COLUMNS * sizeof(Result);
+class SlabStore {
+  static constexpr int CHUNKS = SLAB_COLUMNS / CHUNK_COLUMNS;
+  static constexpr int CHUNK_BYTES = SLAB_ROWS * CHUNK_COLUMNS * sizeof(Result);
   static constexpr int CHUNK_WORDS = CHUNK_BYTES / WARP / 4;
   static constexpr int BUFFERS = STAGING_BYTES / CHUNK_BYTES;
   // A staged chunk has the result's order in global memory.
-  static constexpr int STAGED_WIDTH = RESULT_TRANSPOSED ? WARP_ROWS : CHUNK_COLUMNS;
+  static constexpr int STAGED_WIDTH = RESULT_TRANSPOSED ? SLAB_ROWS : CHUNK_COLUMNS;
   static constexpr int STAGED_ROW_BYTES = STAGED_WIDTH * sizeof(Result);
 
   struct Chunk {
@@ -19,14 +21,14 @@ class TileStore {
   };
 
  public:
-  TileStore(const tma::Map& map, const Matrix<Result>& result, const Shape& shape, u32 staging)
+  SlabStore(const tma::Map* map, const Matrix<Result>& result, const Shape& shape, u32 staging)
       : map_(map), result_(result), shape_(shape), staging_(staging) {}
 
-  // `result(i)` is the value for accumulator i.
-  template <class Results>
-  void accept(const Tile& tile, Results result) {
+  void accept(const Accumulators& sums, const Epilogue& epilogue, const Tile& slab) {
     flush();
-    next_ = tile;
+    next_ = slab;
+    const Window window(shape_, slab);
+    const auto result = [&](int i) { return epilogue(sums[i], window, accumulator_row(i), accumulator_column(i)); };
 #pragma unroll
     for (int index = 0; index < CHUNKS; ++index) {
       const Chunk chunk = round_chunk(result, index * ACCUMULATORS / CHUNKS);
@@ -41,8 +43,8 @@ class TileStore {
   }
 
   // The main loop calls this while the tensor cores are busy.
-  void advance(u32 step) {
-    if (HELD_CHUNKS > 0 && held_count_ > 0 && step % STORE_INTERVAL == 0) write_held();
+  void advance() {
+    if (HELD_CHUNKS > 0 && held_count_ > 0) write_held();
   }
 
   // Waits for the writes in flight, then lends the STAGING_BYTES until the next write.
@@ -84,7 +86,7 @@ class TileStore {
 
   static void stage(const Chunk& chunk, u32 buffer) {
     const u32 lane = lane_index();
-    if constexpr (sizeof(Result) == 2) {
+    if constexpr (sizeof(Result) == 2 && ARCHITECTURE >= 90) {
       const u32 row = RESULT_TRANSPOSED ? lane & 8 : lane % 16;
       const u32 column = lane / 16 * 8 + (RESULT_TRANSPOSED ? lane % 8 : 0);
 #pragma unroll
@@ -93,14 +95,11 @@ class TileStore {
                                                   chunk.words + word);
     } else {
       constexpr int RUN = RESULT_TRANSPOSED ? 1 : 2;
+      struct Runs { Bits<RUN * sizeof(Result)> at[ACCUMULATORS / CHUNKS / RUN]; };
+      const auto runs = __builtin_bit_cast(Runs, chunk);
 #pragma unroll
-      for (int word = 0; word < CHUNK_WORDS; word += RUN) {
-        Vector<u32, RUN> run;
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) run.at[i] = chunk.words[word + i];
-        shared::at<Vector<u32, RUN>>(
-            buffer + staged_offset(accumulator_row(word), accumulator_column(word))) = run;
-      }
+      for (int i = 0; i < ACCUMULATORS / CHUNKS; i += RUN)
+        shared::at<Bits<RUN * sizeof(Result)>>(buffer + staged_offset(accumulator_row(i), accumulator_column(i))) = runs.at[i / RUN];
     }
   }
 
@@ -111,22 +110,31 @@ class TileStore {
       tma::Corner corner = tma::corner_of(result_, next_.batch);
       corner.at[RESULT_TRANSPOSED ? 0 : 1] = next_.row;
       corner.at[RESULT_TRANSPOSED ? 1 : 0] = next_.column;
-      tma::store(map_, corner, buffer);
+      tma::store(*map_, corner, buffer);
     }
   }
 
-  // For results that TMA cannot address. Neighbouring lanes write neighbouring elements.
+  // Without TMA, neighbouring lanes write neighbouring runs, each as long as alignment allows.
   void send_by_lanes(u32 buffer) const {
     __syncwarp();
+    constexpr int ACROSS = STAGED_WIDTH / RESULT_RUN, STAGED_ROWS = CHUNK_BYTES / STAGED_ROW_BYTES;
+    constexpr int LANES_ACROSS = ACROSS < WARP ? ACROSS : WARP, LANES_DOWN = WARP / LANES_ACROSS;
     const Window window(shape_, next_);
-    Result* const corner = result_.address(next_.batch, next_.row, next_.column);
+    const Span& down = RESULT_TRANSPOSED ? window.columns : window.rows;
+    const Span& across = RESULT_TRANSPOSED ? window.rows : window.columns;
+    const i64 stride = RESULT_TRANSPOSED ? result_.column_stride : result_.row_stride;
+    const u32 top = lane_index() / LANES_ACROSS, left = lane_index() % LANES_ACROSS * RESULT_RUN;
+    Result* to = result_.address(next_.batch, next_.row, next_.column) + top * stride + left;
 #pragma unroll 4
-    for (u32 element = lane_index(); element < WARP_ROWS * CHUNK_COLUMNS; element += WARP) {
-      const u32 slow = element / STAGED_WIDTH, fast = element % STAGED_WIDTH;
-      const u32 row = RESULT_TRANSPOSED ? fast : slow, column = RESULT_TRANSPOSED ? slow : fast;
-      const Result value = shared::at<Result>(buffer + staged_offset(row, column));
-      if (window.rows.has(row) && window.columns.has(column))
-        corner[row * result_.row_stride + column * result_.column_stride] = value;
+    for (int turn = 0; turn < STAGED_ROWS / LANES_DOWN; ++turn, to += LANES_DOWN * stride) {
+      const u32 row = top + turn * LANES_DOWN;
+#pragma unroll
+      for (int more = 0; more < STAGED_WIDTH; more += LANES_ACROSS * RESULT_RUN) {
+        using Run = Bits<RESULT_RUN * sizeof(Result)>;
+        const u32 offset = (row * STAGED_WIDTH + left + more) * sizeof(Result);
+        const Run run = shared::at<Run>(buffer + shared::swizzle<STAGED_ROW_BYTES>(offset));
+        if (down.has(row) && across.has(left + more)) *reinterpret_cast<Run*>(to + more) = run;
+      }
     }
   }
 
@@ -169,7 +177,7 @@ class TileStore {
     while (held_count_ > 0) write_held();
   }
 
-  const tma::Map& map_;
+  const tma::Map* map_;
   const Matrix<Result>& result_;
   const Shape& shape_;
   const u32 staging_;

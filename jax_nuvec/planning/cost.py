@@ -1,45 +1,46 @@
-"""Estimates a plan's time in microseconds."""
+"""Estimates a plan's time in microseconds, from what its kernels ask of the GPU."""
 
 import math
 
-from jax_nuvec.planning.plan import FmaPlan, HopperPlan, Method, Plan
+from jax_nuvec.planning import rates
+from jax_nuvec.planning.plan import Plan
 from jax_nuvec.planning.problem import ceil_div
 from jax_nuvec.runtime.device import Device
 
-_CYCLES_PER_US = 1700
-_MEMORY_BYTES_PER_US = 2.9e6
-_LAUNCH_US = 2.5
+
+def _slowest(*times: float) -> float:
+    """The largest, plus a little for each of the others that comes close to it."""
+    return sum(time**rates.GPU.sharpness for time in times) ** (1 / rates.GPU.sharpness)
 
 
-def _hopper_time(plan: HopperPlan, device: Device) -> float:
-    problem, (m, n, k) = plan.problem, plan.tile
-    row_bytes = k * problem.a.item_bytes
-    products = {Method.TF32X3: 3, Method.F16X3: 1.5}.get(plan.method, 1)
-    mmas = m // 64 * row_bytes // 32 * products
-    tensor = mmas * max(n / 2, 16 + n / 4) * (1.1 if m == 64 else 1)
-    loads = (m + n) * row_bytes / 56
-    l2 = plan.blocks * (m / plan.cluster[1] + n / plan.cluster[0]) * row_bytes / 3000
-    step = max(tensor, loads, l2) + 0.1 * (loads + l2)
-    waves = ceil_div(plan.schedule.total * math.prod(plan.cluster), plan.blocks)
-    time = waves * (plan.steps * step + 200 + 2 * n) / _CYCLES_PER_US
-    traffic = sum(map(problem.bytes_of, (problem.a, problem.b, problem.result)))
-    time = (
-        _LAUNCH_US
-        + max(time, traffic / _MEMORY_BYTES_PER_US)
-        + 0.01 * (not problem.result.is_row_major)
+def _multiplying_us(plan: Plan, device: Device) -> float:
+    demand, problem, gpu = plan.kernel.demand(), plan.problem, rates.GPU
+    tiles_per_sm = ceil_div(demand.tiles, device.multiprocessors)
+    waves = max(1, math.ceil(tiles_per_sm / demand.resident - 0.25))
+    busy = max(demand.busy_cycles, demand.l2_bytes / gpu.sm_bytes_per_cycle)
+    on_sm = max(tiles_per_sm * busy, waves * demand.latency_cycles)
+    in_l2 = demand.tiles * demand.l2_bytes / (device.multiprocessors * gpu.l2_bytes_per_cycle)
+    moved = problem.a, problem.b, problem.result, *problem.inputs
+    in_memory = sum(map(plan.problem.bytes_of, moved)) / gpu.memory_bytes_per_us
+    return demand.start_us + _slowest(
+        on_sm / rates.CYCLES_PER_US, in_l2 / rates.CYCLES_PER_US, in_memory
     )
-    for source, prepared in (problem.a, plan.workspace.a), (problem.b, plan.workspace.b):
-        if source != prepared:
-            time += _LAUNCH_US + 2 * problem.bytes_of(prepared) / _MEMORY_BYTES_PER_US
-    return time + _LAUNCH_US * plan.method.is_guarded
 
 
-def _fma_time(plan: FmaPlan, device: Device) -> float:
-    m, n, k = plan.tile
-    waves = ceil_div(plan.schedule.total, device.multiprocessors)
-    step = max(m * n * k / 64, 600 if waves < 4 else 100)
-    return _LAUNCH_US + waves * ceil_div(plan.problem.k, k) * step / _CYCLES_PER_US
+def _other_passes_us(plan: Plan) -> float:
+    problem, workspace, gpu = plan.kernel.problem, plan.kernel.workspace, rates.GPU
+    time = gpu.repair_us * plan.choice.method.is_guarded
+    for source, prepared in (problem.a, workspace.a), (problem.b, workspace.b):
+        moved = 2 * problem.bytes_of(source)
+        if workspace.lines:
+            moved += int(moved * gpu.column_split) * (not source.is_row_major)
+            time += gpu.split_us + moved / gpu.split_bytes_per_us
+        elif prepared != source:
+            time += gpu.repack_us + moved / gpu.repack_bytes_per_us
+    if plan.splits > 1:
+        time += gpu.reduce_us + problem.bytes_of(problem.result) / gpu.reduce_bytes_per_us
+    return time
 
 
 def estimate(plan: Plan, device: Device) -> float:
-    return _fma_time(plan, device) if isinstance(plan, FmaPlan) else _hopper_time(plan, device)
+    return _multiplying_us(plan, device) + _other_passes_us(plan)

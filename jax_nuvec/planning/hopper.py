@@ -1,20 +1,39 @@
-"""The tiles that the Hopper kernel can take, and how one is fitted to a device."""
+"""Plans for kernels/hopper_gemm.cu."""
 
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
 
-from jax_nuvec.planning.plan import HopperPlan, Method, Tile
-from jax_nuvec.planning.problem import Problem, ceil_div
-from jax_nuvec.planning.workspace import lay_out, workspace_limit
+from jax_nuvec.planning import rates
+from jax_nuvec.planning.plan import (
+    LARGEST_NARROW_INDEX,
+    SLAB_ROWS,
+    Choice,
+    Demand,
+    KernelPlan,
+    Method,
+    Schedule,
+    Tile,
+    chunk_columns,
+    useful_sizes,
+)
+from jax_nuvec.planning.problem import (
+    CACHE_LINE,
+    MAX_BATCH_AXES,
+    TMA_ALIGNMENT,
+    Problem,
+    ceil_div,
+    round_up,
+)
+from jax_nuvec.planning.workspace import lay_out
 from jax_nuvec.runtime.device import Device
 
-# The kernel counts in 32 bits, and a tile may start past the edge.
-LARGEST_INDEX = 2**30 - 2**16
+NAME = "wgmma"
+WARPGROUP_ROWS = 64
 
-_FEWEST_STAGES, _MOST_STAGES = 3, 12
-_CLUSTERS = (1, 1), (2, 1), (1, 2)
+_FEWEST_STAGES, _MOST_STAGES = 3, 16
+_BARRIER_BYTES = 3 * 8
 # Rows of a band of tiles: about as tall as the tiles in flight are wide.
 _BAND_ROWS = 2048
 # What a consumer needs besides accumulators, fragments and held results.
@@ -29,61 +48,203 @@ def legal_sizes(method: Method) -> tuple[range, range, range]:
     return range(64, 193, 64), range(16, 257, 16), depths
 
 
-def _usual_tiles(method: Method) -> Iterator[Tile]:
-    heights, widths, _ = legal_sizes(method)
-    depth = 64 if method is Method.NATIVE else 32
-    for m, n in itertools.product(heights, widths):
-        if n % 32 == 0 or n == 16:
-            yield Tile(m, n, depth)
+@dataclass(frozen=True)
+class HopperPlan(KernelPlan):
+    device: Device
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        rows = self.tile.m * self.choice.cluster
+        result, batch = self.problem.result, self.problem.batch
+        return Schedule.covering(result, batch, rows, self.tile.n, _BAND_ROWS // rows)
+
+    @cached_property
+    def blocks(self) -> int:
+        """Equal shares finish no later than a full grid, and draw less power."""
+        clusters = self.device.multiprocessors * self.choice.resident // self.choice.cluster
+        waves = ceil_div(self.schedule.total, clusters)
+        return ceil_div(self.schedule.total, waves) * self.choice.cluster
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.tile.m // SLAB_ROWS
+
+    @property
+    def threads(self) -> int:
+        return self.consumer_warps * 32 + 128
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of the producer warpgroup, and of the consumers."""
+        producer = 88 if self.method is Method.TF32X3 else 40
+        if self.choice.resident == 2:
+            return producer, 256 - producer
+        return {64: (255, 255), 128: (producer, (504 - producer) // 2), 192: (32, 160)}[self.tile.m]
+
+    @property
+    def a_in_registers(self) -> bool:
+        transposes = self.method is Method.TF32 and not self.workspace.a.is_row_major
+        return transposes or self.method is Method.TF32X3
+
+    @property
+    def spare_registers(self) -> int:
+        sets = {Method.F16X3: 3, Method.TF32X3: 2}.get(self.method, 1)
+        fragments = (3 if self.method is Method.TF32X3 else 2) if self.a_in_registers else 0
+        used = sets * self.tile.n // 2 + fragments * self.tile.k // 2 + _ADDRESSING_REGISTERS
+        return self.registers[1] - used
+
+    @property
+    def a_lines(self) -> int:
+        """Rows of A that a stage holds. The guard would mistake stray rows for doubtful ones."""
+        can_shrink = self.workspace.a.is_row_major and not self.method.is_guarded
+        if can_shrink and self.tile.m == WARPGROUP_ROWS:
+            return min(round_up(self.problem.m, 16), WARPGROUP_ROWS)
+        return self.tile.m
+
+    @property
+    def step_group(self) -> int:
+        return 2 if self.method is Method.F16X3 else 1
+
+    @property
+    def steps(self) -> int:
+        return round_up(ceil_div(self.problem.depth, self.tile.k), self.step_group)
+
+    @property
+    def stage_bytes(self) -> int:
+        lines = self.a_lines + self.tile.n * (2 if self.method is Method.TF32X3 else 1)
+        return lines * self.tile.k * self.problem.a.item_bytes
+
+    @cached_property
+    def chunk_columns(self) -> int:
+        return chunk_columns(self.tile.n, self.problem.result)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        """For each consumer warp. The running sums of 3×f16 rest there, so it holds a whole slab."""
+        return SLAB_ROWS * self.tile.n * 4 if self.method is Method.F16X3 else 2 * self.chunk_bytes
+
+    @property
+    def _bytes_after_stages(self) -> int:
+        """At least a whole panel of A, since wgmma reads 64 rows of the last stage regardless."""
+        return max(self.consumer_warps * self.staging_bytes, WARPGROUP_ROWS * CACHE_LINE)
+
+    @cached_property
+    def stages(self) -> int:
+        share = (self.device.shared_bytes + 1024) // self.choice.resident - 1024
+        fitting = (share - self._bytes_after_stages) // (self.stage_bytes + _BARRIER_BYTES)
+        return min(fitting, _MOST_STAGES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.stage_bytes + _BARRIER_BYTES) + self._bytes_after_stages
+
+    @cached_property
+    def stores_by_tma(self) -> bool:
+        result = self.problem.result
+        return result.longest_run(16) * result.item_bytes == TMA_ALIGNMENT
+
+    @property
+    def held_chunks(self) -> int:
+        """Chunks of results that wait in registers for the next tile's main loop.
+
+        Holding f32 results costs more registers than it saves time.
+        """
+        has_next_tile = self.schedule.total * self.choice.cluster > self.blocks
+        if (
+            self.method is not Method.NATIVE
+            or self.problem.result.item_bytes == 4
+            or not has_next_tile
+        ):
+            return 0
+        spare = self.spare_registers - 8 * (len(self.problem.inputs) + (not self.stores_by_tma))
+        return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
+
+    def demand(self) -> Demand:
+        (m, n, k), problem, rate = self.tile, self.problem, rates.HOPPER
+        row_bytes, cluster = k * problem.a.item_bytes, self.choice.cluster
+        slices = row_bytes // 32 * {Method.TF32X3: 3, Method.F16X3: 1.5}.get(self.method, 1)
+        shared_reads = n / 4 + (0 if self.a_in_registers else 16)
+        tensor = m // WARPGROUP_ROWS * slices * max(n / 2, shared_reads)
+        tensor *= rate.tf32x3_slowdown if self.method is Method.TF32X3 else 1
+        fill = (self.a_lines + n) * row_bytes / rate.fill_bytes_per_cycle
+        step = max(tensor, fill) + rate.overlap_loss * min(tensor, fill)
+        stall = rate.step_latency + rate.register_latency * self.a_in_registers
+        stall += rate.split_latency * (self.method is Method.TF32X3) * n / 64
+        lone_step = max(tensor * WARPGROUP_ROWS / m + stall, step, rates.LOAD_LATENCY / self.stages)
+        store = n * problem.result.item_bytes
+        store *= rate.store_cycles if self.stores_by_tma else rate.lane_store_cycles
+        store *= 1 + rate.transposed_store * (not problem.result.is_row_major)
+        store += (
+            rate.input_cycles * n * len(problem.inputs)
+            + rate.guard_cycles * n * self.method.is_guarded
+        )
+        a, b = self.workspace.a, self.workspace.b
+        a_lines = min(m, problem.m) * rates.read_waste(a, m, row_bytes)
+        b_lines = min(n, problem.n) * rates.read_waste(b, n, row_bytes)
+        return Demand(
+            start_us=rate.start_us + rate.cluster_us * (cluster > 1),
+            tiles=self.schedule.total * cluster,
+            resident=self.choice.resident,
+            busy_cycles=self.steps * step + store * m / 128 * rate.store_busy,
+            latency_cycles=self.steps * lone_step + rate.tile_latency + store,
+            l2_bytes=(a_lines + b_lines * (rate.multicast_share if cluster > 1 else 1))
+            * problem.depth
+            * problem.a.item_bytes,
+        )
 
 
-def _spare_registers(plan: HopperPlan) -> int:
-    accumulators = plan.tile.n // 2 * {Method.F16X3: 3, Method.TF32X3: 2}.get(plan.method, 1)
-    fragment_copies = (3 if plan.method is Method.TF32X3 else 2) if plan.a_in_registers else 0
-    fragments = fragment_copies * plan.tile.k // 2
-    return plan.registers[1] - accumulators - fragments - _ADDRESSING_REGISTERS
-
-
-def _fit_results(plan: HopperPlan, device: Device) -> HopperPlan:
-    """Finds room for a tile's results, so that the consumers need not wait while they are written."""
-    if plan.method is Method.F16X3:
-        # Its running sums rest in the staging buffers, so those hold a whole f32 tile.
-        return replace(plan, staging_bytes=16 * plan.tile.n * 4)
-    plan = replace(plan, staging_bytes=2 * plan.chunk_bytes)
-    if plan.method.is_guarded or plan.schedule.total * math.prod(plan.cluster) <= plan.blocks:
-        return plan
-    chunks = plan.tile.n // plan.chunk_columns
-    spare = _spare_registers(plan) - 8 * len(plan.problem.inputs)
-    held = max(0, min(chunks, spare // (plan.chunk_bytes // 128)))
-    interval = 2 if plan.steps >= 2 * held else 1
-    return replace(plan, held_chunks=held, store_interval=interval)
-
-
-def fit(plan: HopperPlan, device: Device) -> HopperPlan | None:
-    """Fills in the grid, the stages and the room for results; None if the plan cannot run."""
-    cluster, tiles = math.prod(plan.cluster), plan.schedule.total
-    if tiles * cluster > LARGEST_INDEX or _spare_registers(plan) < -8:
+def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None:
+    """None if the kernel cannot run this way."""
+    legal = all(map(range.__contains__, legal_sizes(choice.method), choice.tile))
+    variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
+    if device.architecture != 90 or not legal or (choice.cluster, choice.resident) not in variants:
         return None
-    # Equal shares finish no later than a full grid, and draw less power.
-    waves = ceil_div(tiles, device.multiprocessors // cluster)
-    plan = _fit_results(replace(plan, blocks=ceil_div(tiles, waves) * cluster), device)
-    for stages in range(_MOST_STAGES, _FEWEST_STAGES - 1, -1):
-        if replace(plan, stages=stages).shared_bytes <= device.shared_bytes:
-            return replace(plan, stages=stages)
-    return None
+    if (
+        max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
+        or len(problem.batch) > MAX_BATCH_AXES
+    ):
+        return None
+    workspace = lay_out(
+        problem, choice.method, repacks=True, b_k_major=choice.method is Method.TF32
+    )
+    plan = HopperPlan(choice, problem, workspace, device)
+    # ptxas wants each wgmma to fit in the registers that a thread is launched with.
+    launched_with = 65536 // (plan.threads * choice.resident)
+    if choice.tile.n // 2 + 32 > launched_with:
+        return None
+    fits = plan.stages >= _FEWEST_STAGES and plan.spare_registers >= 0
+    return plan if fits and plan.schedule.total <= LARGEST_NARROW_INDEX else None
 
 
-def hopper_plans(
+def _usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
+    if method.is_guarded:
+        heights, widths = (64, 128), (64, 128)
+    else:
+        heights, widths = (64, 128, 192), (16, 32, 64, 96, 128, 160, 192, 224, 256)
+    depth = CACHE_LINE // problem.a.item_bytes
+    for m, n in itertools.product(
+        useful_sizes(heights, problem.m), useful_sizes(widths, problem.n)
+    ):
+        # Narrow tiles take deeper steps, to spend less of their time on barriers.
+        is_narrow = m == WARPGROUP_ROWS and n <= 64 and problem.k >= 16 * depth
+        yield Tile(m, n, depth * 2 if is_narrow and not method.is_guarded else depth)
+
+
+def choices(
     problem: Problem, method: Method, device: Device, tile: Tile | None
-) -> Iterator[HopperPlan]:
-    workspace = lay_out(problem, method)
-    too_large = max(problem.m, problem.n, problem.k) > LARGEST_INDEX
-    illegal = tile and not all(map(range.__contains__, legal_sizes(method), tile))
-    if too_large or illegal or workspace.size > workspace_limit(problem):
+) -> Iterator[Choice]:
+    if device.architecture != 90:
         return
-    for shape, cluster in itertools.product([tile] if tile else _usual_tiles(method), _CLUSTERS):
-        if shape.m * (cluster[0] - 1) >= problem.m or shape.n * (cluster[1] - 1) >= problem.n:
-            continue
-        band = _BAND_ROWS // (shape.m * cluster[0])
-        if plan := fit(HopperPlan(problem, method, workspace, shape, cluster, band), device):
-            yield plan
+    for shape in [tile] if tile else _usual_tiles(problem, method):
+        choice = Choice(NAME, method, shape, repacks=True)
+        yield choice
+        tiles = Schedule.covering(problem.result, problem.batch, shape.m, shape.n).total
+        if tiles > device.multiprocessors:
+            if shape.m == WARPGROUP_ROWS:
+                yield choice._replace(resident=2)
+            elif problem.m > shape.m and shape.n >= 128:
+                yield choice._replace(cluster=2)

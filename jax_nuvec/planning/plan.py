@@ -1,18 +1,20 @@
 """A plan: which kernel multiplies a problem, and everything about it that is a choice."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from jax_nuvec.planning.problem import TMA_ALIGNMENT, Matrix, Problem, ceil_div
+from jax_nuvec.planning.problem import Matrix, Problem, ceil_div
 
-WARP_ROWS = 16
-WARPGROUP_ROWS = 64
+SLAB_ROWS = 16
+# Kernels count in 32 bits up to here, which leaves room for a tile that starts past the edge.
+LARGEST_NARROW_INDEX = 2**30 - 2**16
 
 
 class Method(Enum):
-    """How the multiplications are done; the values are the names that `explain` prints."""
+    """How the multiplications are done. `explain` prints the values and stored tunings hold them."""
 
     NATIVE = "native"
     TF32 = "tf32"
@@ -29,6 +31,25 @@ class Tile(NamedTuple):
     m: int
     n: int
     k: int
+
+
+class Choice(NamedTuple):
+    """What the planner decides. The rest of a plan follows from this, the problem and the device."""
+
+    kernel: str
+    method: Method
+    tile: Tile
+    swapped: bool = False
+    """Whether the kernel computes the transposed product."""
+    splits: int = 1
+    repacks: bool = False
+    """Whether operands whose rows are not 16-byte aligned are copied first."""
+    cluster: int = 1
+    """Blocks that share their loads of B."""
+    resident: int = 1
+    """Blocks of a persistent grid on each SM."""
+    k_lanes: int = 1
+    """Threads that share a sum."""
 
 
 class Schedule(NamedTuple):
@@ -59,111 +80,64 @@ class Workspace:
     doubts_offset: int | None = None
 
 
+class Demand(NamedTuple):
+    """What a kernel asks of the GPU, counted for one block's tile."""
+
+    start_us: float
+    tiles: int
+    resident: float
+    """Tiles that one SM works on at once."""
+    busy_cycles: float
+    """Of the SM's most heavily used unit."""
+    latency_cycles: float
+    """From start to end, if the tile had the SM to itself."""
+    l2_bytes: float
+
+
 @dataclass(frozen=True)
-class FmaPlan:
+class KernelPlan(ABC):
+    choice: Choice
     problem: Problem
-    tile: Tile
-    thread_tile: tuple[int, int]
-    method = Method.FMA
+    """The kernel's own: swapped as chosen, and with K split into one more batch axis."""
+    workspace: Workspace
 
     @property
-    def workspace(self) -> Workspace:
-        return Workspace(self.problem.a, self.problem.b)
+    def tile(self) -> Tile:
+        return self.choice.tile
 
     @property
-    def threads(self) -> int:
-        return self.tile.m * self.tile.n // math.prod(self.thread_tile)
+    def method(self) -> Method:
+        return self.choice.method
 
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule.covering(self.problem.result, self.problem.batch, *self.tile[:2], band=8)
+    @abstractmethod
+    def demand(self) -> Demand: ...
 
 
 def widest_swizzle(row_bytes: int) -> int:
     return math.gcd(row_bytes, 128)
 
 
+def chunk_columns(slab_columns: int, result: Matrix) -> int:
+    """How many columns of a slab are staged and stored at a time (kernels/store.cuh)."""
+    return widest_swizzle(slab_columns * result.item_bytes) // result.item_bytes
+
+
+def useful_sizes(sizes: tuple[int, ...], extent: int) -> tuple[int, ...]:
+    """Of ascending tile sizes, those up to the first that covers `extent`."""
+    return sizes[: 1 + sum(size < extent for size in sizes)]
+
+
 @dataclass(frozen=True)
-class HopperPlan:
+class Plan:
     problem: Problem
-    """The caller's problem, or its swapped form."""
-    method: Method
-    workspace: Workspace
-    tile: Tile
-    cluster: tuple[int, int]
-    """Blocks along M and N that share their loads."""
-    band: int
-    """Clusters that go down the result before the order turns across."""
-    blocks: int = 0
-    stages: int = 0
-    staging_bytes: int = 0
-    """Shared memory for each consumer warp's results."""
-    held_chunks: int = 0
-    """Chunks of results that wait in registers for the next tile's main loop."""
-    store_interval: int = 1
-    """Steps of that loop between two of them."""
+    """The caller's, swapped as chosen."""
+    kernel: KernelPlan
+    batch_invariant: bool = False
 
     @property
-    def consumer_warps(self) -> int:
-        return self.tile.m // WARP_ROWS
+    def choice(self) -> Choice:
+        return self.kernel.choice
 
     @property
-    def threads(self) -> int:
-        return self.consumer_warps * 32 + 128
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        """For each thread of the producer and of the consumer warpgroups."""
-        if self.tile.m == WARPGROUP_ROWS:
-            return 255, 255
-        if self.tile.m == 2 * WARPGROUP_ROWS:
-            return (88, 208) if self.method is Method.TF32X3 else (40, 232)
-        return 32, 160
-
-    @property
-    def staged_k(self) -> int:
-        """A stage's depth in the workspace's elements, of which 3×f16 has two for each value."""
-        return self.tile.k * (2 if self.method is Method.F16X3 else 1)
-
-    @property
-    def steps(self) -> int:
-        steps = ceil_div(self.problem.k, self.tile.k)
-        return steps + steps % 2 if self.method is Method.F16X3 else steps
-
-    @property
-    def stage_bytes(self) -> int:
-        copies_of_b = 2 if self.method is Method.TF32X3 else 1
-        return (self.tile.m + copies_of_b * self.tile.n) * self.tile.k * self.problem.a.item_bytes
-
-    @property
-    def shared_bytes(self) -> int:
-        barriers = 3 * 8
-        return (
-            self.stages * (self.stage_bytes + barriers) + self.consumer_warps * self.staging_bytes
-        )
-
-    @property
-    def a_in_registers(self) -> bool:
-        transposes = self.method is Method.TF32 and not self.workspace.a.is_row_major
-        return transposes or self.method is Method.TF32X3
-
-    @property
-    def chunk_columns(self) -> int:
-        item_bytes = self.problem.result.item_bytes
-        return widest_swizzle(self.tile.n * item_bytes) // item_bytes
-
-    @property
-    def chunk_bytes(self) -> int:
-        return WARP_ROWS * self.chunk_columns * self.problem.result.item_bytes
-
-    @property
-    def stores_by_tma(self) -> bool:
-        return self.problem.result.as_stored.has_rows_of_whole(TMA_ALIGNMENT)
-
-    @property
-    def schedule(self) -> Schedule:
-        rows, columns = self.tile.m * self.cluster[0], self.tile.n * self.cluster[1]
-        return Schedule.covering(self.problem.result, self.problem.batch, rows, columns, self.band)
-
-
-Plan = FmaPlan | HopperPlan
+    def splits(self) -> int:
+        return self.kernel.problem.matrices // self.problem.matrices

@@ -1,19 +1,36 @@
 """Lists the plans that can run a problem, and picks the one estimated to be fastest."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from jax_nuvec.planning import direct, hopper, mma, tunings
 from jax_nuvec.planning.cost import estimate
-from jax_nuvec.planning.hopper import hopper_plans, legal_sizes
-from jax_nuvec.planning.plan import FmaPlan, Method, Plan, Tile
-from jax_nuvec.planning.problem import Accuracy, Problem
+from jax_nuvec.planning.plan import Choice, Method, Plan, Tile
+from jax_nuvec.planning.problem import Accuracy, Problem, ceil_div, round_up
+from jax_nuvec.planning.workspace import split_along_k, workspace_limit
 from jax_nuvec.runtime.device import Device
 
-# A tile, and each thread's share of it. The guard's repair kernel uses the first.
-FMA_TILES = (Tile(128, 64, 16), (8, 8)), (Tile(32, 32, 32), (2, 2)), (Tile(8, 8, 8), (1, 2))
+_KERNELS = {kernel.NAME: kernel for kernel in (hopper, mma, direct)}
+# The parts of a split K are multiples of this deep, and of the tile's depth.
+_PART_GRANULE = 64
+_LONG_SHOT = 1.5
 
 
-def tensor_core_methods(problem: Problem) -> tuple[Method, ...]:
+class Constraints(NamedTuple):
+    tile: Tile | None = None
+    split_k: int | None = None
+    batch_invariant: bool = False
+
+    @property
+    def is_forced(self) -> bool:
+        return self.tile is not None or self.split_k is not None
+
+
+def _tensor_core_methods(problem: Problem) -> tuple[Method, ...]:
     if problem.a.dtype != "f32":
         return (Method.NATIVE,)
     return {
@@ -23,32 +40,137 @@ def tensor_core_methods(problem: Problem) -> tuple[Method, ...]:
     }[problem.accuracy]
 
 
-def candidates(problem: Problem, device: Device, tile: Tile | None = None) -> Iterator[Plan]:
-    """Without a `tile` there is always one, since plain FMA runs anything."""
-    for oriented in problem, problem.swapped:
-        for method in tensor_core_methods(problem):
-            yield from hopper_plans(oriented, method, device, tile)
-    if tile is None:
-        oriented = problem if problem.result.is_row_major else problem.swapped
-        yield from (FmaPlan(oriented, *sizes) for sizes in FMA_TILES)
+@functools.lru_cache(maxsize=16)
+def _oriented(problem: Problem, swapped: bool) -> Problem:
+    return problem.swapped if swapped else problem
 
 
-def _describe(sizes: range) -> str:
-    if len(sizes) > 3:
+def build_plan(
+    choice: Choice, problem: Problem, device: Device, *, batch_invariant: bool = False
+) -> Plan | None:
+    """None if the choice cannot run the problem on the device, or is not accurate enough."""
+    methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
+    if choice.kernel not in _KERNELS or choice.method not in methods:
+        return None
+    problem = _oriented(problem, choice.swapped)
+    depth = round_up(ceil_div(problem.k, choice.splits), math.lcm(_PART_GRANULE, choice.tile.k))
+    kernel = _KERNELS[choice.kernel].build(choice, split_along_k(problem, depth), device)
+    return kernel and Plan(problem, kernel, batch_invariant)
+
+
+def _ways(
+    problem: Problem, device: Device, constraints: Constraints
+) -> Iterator[tuple[str, Method, bool]]:
+    """Kernels and methods, and whether to swap the operands."""
+    methods = _tensor_core_methods(problem)
+    if constraints.batch_invariant:
+        # One kernel and method sum in one order whatever the tile, so N and K alone must pick them.
+        on_hopper = device.architecture == 90 and min(problem.n, problem.k) >= 64
+        yield hopper.NAME if on_hopper else mma.NAME, methods[0], False
+        if methods[0] is not Method.TF32X3:
+            yield hopper.NAME if on_hopper else mma.NAME, methods[0], True
+        return
+    for swapped in False, True:
+        yield from ((hopper.NAME, method, swapped) for method in methods)
+        if device.architecture < 90 or not constraints.tile:
+            yield mma.NAME, methods[0], swapped
+        if not constraints.tile:
+            yield direct.NAME, Method.FMA, swapped
+
+
+def _splits_to_try(plan: Plan, device: Device) -> set[int]:
+    """Enough parts to give every SM a tile, or as many tiles as it can hold."""
+    demand = plan.kernel.demand()
+    most = plan.problem.k // (2 * _PART_GRANULE)
+    filling = device.multiprocessors / demand.tiles
+    counts = {min(int(filling * share), most) for share in (0.5, 1, min(demand.resident, 4))}
+    return {count for count in counts if count > 1}
+
+
+def candidates(
+    problem: Problem, device: Device, constraints: Constraints = Constraints()
+) -> Iterator[Plan]:
+    """Without a forced tile there is always one. What is forced may exceed the workspace limit."""
+    build = functools.partial(
+        build_plan, problem=problem, device=device, batch_invariant=constraints.batch_invariant
+    )
+    limit = math.inf if any(constraints) else workspace_limit(problem)
+    for kernel, method, swapped in _ways(problem, device, constraints):
+        oriented = _oriented(problem, swapped)
+        for choice in _KERNELS[kernel].choices(oriented, method, device, constraints.tile):
+            choice = choice._replace(swapped=swapped, splits=constraints.split_k or 1)
+            if (plan := build(choice)) is None:
+                continue
+            plans = [plan]
+            if not (constraints.split_k or constraints.batch_invariant):
+                split = (build(choice._replace(splits=n)) for n in _splits_to_try(plan, device))
+                plans += filter(None, split)
+            yield from (plan for plan in plans if plan.kernel.workspace.size <= limit)
+
+
+def _describe(sizes: Sequence[int]) -> str:
+    if isinstance(sizes, range) and len(sizes) > 3:
         return f"a multiple of {sizes.step} up to {sizes[-1]}"
     return " or ".join(map(str, sizes))
 
 
-@functools.lru_cache(maxsize=1024)
-def choose_plan(problem: Problem, device: Device, tile: Tile | None = None) -> Plan:
-    plans = list(candidates(problem, device, tile))
-    if not plans and tile:
-        method = tensor_core_methods(problem)[0]
-        m, n, k = map(_describe, legal_sizes(method))
+def ranked_plans(
+    problem: Problem, device: Device, constraints: Constraints = Constraints()
+) -> list[Plan]:
+    """Fastest first, by estimate."""
+    plans = sorted(
+        candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
+    )
+    if not plans and constraints.tile:
+        kernel, method, _ = next(_ways(problem, device, constraints))
+        sizes = (_KERNELS[kernel] if device.architecture == 90 else mma).legal_sizes(method)
+        m, n, k = map(_describe, sizes)
         raise ValueError(
-            f"tile {tuple(tile)} cannot run this {problem.m}×{problem.n}×{problem.k}"
+            f"tile {tuple(constraints.tile)} cannot run this {problem.m}×{problem.n}×{problem.k}"
             f" {problem.a.dtype} product on the {device.name}: bm must be {m}, bn {n} and bk {k},"
-            f" with room for the sums in registers and for three stages in {device.shared_bytes}"
+            f" with room for the sums in registers and for the stages in {device.shared_bytes}"
             " bytes of shared memory. Change `tile` or NUVEC_CUDA_GEMM_TILES, or leave both unset."
         )
-    return min(plans, key=lambda plan: estimate(plan, device))
+    return plans
+
+
+def shortlist(problem: Problem, device: Device, constraints: Constraints, count: int) -> list[Plan]:
+    """The plans worth timing, best first. Estimates err most between kinds, so each kind gets one."""
+    ranked = ranked_plans(problem, device, constraints)
+    bound = _LONG_SHOT * estimate(ranked[0], device)
+    kinds: dict[object, Plan] = {}
+    for plan in itertools.takewhile(lambda plan: estimate(plan, device) <= bound, ranked):
+        kinds.setdefault((plan.choice.kernel, plan.choice.method, plan.splits > 1), plan)
+    distinct = {
+        plan.choice._replace(splits=plan.splits): plan for plan in [*kinds.values(), *ranked]
+    }
+    return list(distinct.values())[:count]
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_plan(problem: Problem, device: Device, constraints: Constraints = Constraints()) -> Plan:
+    return ranked_plans(problem, device, constraints)[0]
+
+
+def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Plan | None:
+    """The winner that `autotune` stored, if there is one and nothing is forced."""
+    invariant = constraints.batch_invariant
+    key = tunings.problem_key(problem, batch_invariant=invariant)
+    if constraints.is_forced or not (
+        choice := tunings.stored_choice(tunings.device_key(device), key)
+    ):
+        return None
+    plan = build_plan(choice, problem, device, batch_invariant=invariant)
+    ways = _ways(problem, device, constraints)
+    if (
+        plan
+        and (choice.kernel, choice.method, choice.swapped) in ways
+        and not (invariant and plan.splits > 1)
+    ):
+        return plan
+    path = tunings.tunings_path()
+    warnings.warn(
+        f"jax_nuvec ignores the entry {key!r} in {path}: that plan cannot run this product",
+        stacklevel=1,
+    )
+    return None

@@ -6,8 +6,10 @@ from enum import Enum
 from typing import Self
 
 MAX_BATCH_AXES = 3
+"""As many as a tensor map has room for. Splitting K may add one."""
 ITEM_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "line": 8}
 TMA_ALIGNMENT = 16
+CACHE_LINE = 128
 
 
 def ceil_div(x: int, divisor: int) -> int:
@@ -16,6 +18,11 @@ def ceil_div(x: int, divisor: int) -> int:
 
 def round_up(x: int, multiple: int) -> int:
     return ceil_div(x, multiple) * multiple
+
+
+def power_of_two_from(size: int, smallest: int, largest: int) -> int:
+    """The first power of two that is at least `size`, within these bounds."""
+    return max(smallest, min(1 << max(size - 1, 0).bit_length(), largest))
 
 
 class Accuracy(Enum):
@@ -29,7 +36,10 @@ class Accuracy(Enum):
 
 @dataclass(frozen=True)
 class Matrix:
-    """Strides count elements. An axis that is shared, or of size 1, has stride 0."""
+    """Strides count elements. An axis that is shared, or of size 1, has stride 0.
+
+    An operand or a result of more than one element has stride 1 along its rows or its columns.
+    """
 
     dtype: str
     rows: int
@@ -63,16 +73,17 @@ class Matrix:
         """This matrix or its transpose, whichever has contiguous rows."""
         return self if self.is_row_major else self.transposed
 
-    def has_rows_aligned_to(self, alignment: int) -> bool:
-        """Whether each row is contiguous and starts on a multiple of `alignment` bytes."""
-        strides = self.row_stride, *self.batch_strides
-        contiguous = self.column_stride == 1 or self.columns == 1
-        return contiguous and all(stride * self.item_bytes % alignment == 0 for stride in strides)
+    @property
+    def alignment(self) -> int:
+        """The bytes, up to a cache line, on a multiple of which every stored row starts."""
+        strides = self.as_stored.row_stride, *self.batch_strides
+        return math.gcd(CACHE_LINE, *(stride * self.item_bytes for stride in strides))
 
-    def has_rows_of_whole(self, vector_bytes: int) -> bool:
-        """Whether each row is made of aligned vectors of this size."""
-        whole = self.columns * self.item_bytes % vector_bytes == 0
-        return whole and self.has_rows_aligned_to(vector_bytes)
+    def longest_run(self, most: int) -> int:
+        """The most elements, up to `most` and 16 bytes, of which every stored row is whole runs."""
+        stored = self.as_stored
+        sizes = stored.columns, stored.row_stride, *stored.batch_strides
+        return math.gcd(most, 16 // self.item_bytes, *sizes)
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch's shape, with 1 along the axes that share this matrix."""
@@ -94,6 +105,8 @@ class Problem:
     epilogue: str = "sum"
     """A CUDA expression of `sum` and of the inputs' values, `x0`, `x1` and so on."""
     inputs: tuple[Matrix, ...] = ()
+    part_depth: int = 0
+    """If not 0, the last batch axis counts parts of K this deep, and the result is workspace."""
 
     @property
     def m(self) -> int:
@@ -108,6 +121,11 @@ class Problem:
         return self.a.columns
 
     @property
+    def depth(self) -> int:
+        """How much of K one tile sums."""
+        return self.part_depth or self.k
+
+    @property
     def matrices(self) -> int:
         return math.prod(self.batch)
 
@@ -118,7 +136,7 @@ class Problem:
 
     @property
     def workspace_buffer(self) -> int:
-        return self.result.buffer + 1
+        return self.result.buffer + (not self.part_depth)
 
     @property
     def swapped(self) -> Self:

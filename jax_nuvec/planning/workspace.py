@@ -1,12 +1,18 @@
-"""Decides which operands are rewritten before the tensor cores read them, and where they go."""
+"""Lays out the workspace: split-K's partial sums, rewritten operands and the guard's record."""
+
+import functools
+import math
+from dataclasses import replace
 
 from jax_nuvec.planning.plan import Method, Workspace
 from jax_nuvec.planning.problem import (
+    CACHE_LINE,
     ITEM_BYTES,
     TMA_ALIGNMENT,
     Matrix,
     Problem,
     ceil_div,
+    power_of_two_from,
     round_up,
 )
 
@@ -14,7 +20,6 @@ from jax_nuvec.planning.problem import (
 PART_RUN = 32
 PATCH_ROWS, PATCH_COLUMNS = 16, 64
 
-_CACHE_LINE = 128
 _SPARE_BYTES = 64_000_000
 
 
@@ -22,50 +27,77 @@ def workspace_limit(problem: Problem) -> int:
     return problem.bytes_of(problem.a) + problem.bytes_of(problem.b) + _SPARE_BYTES
 
 
+def _dense(
+    dtype: str, batch: tuple[int, ...], rows: int, columns: int, pitch: int, buffer: int
+) -> Matrix:
+    strides = (
+        rows * pitch * math.prod(batch[:axis]) * (size > 1) for axis, size in enumerate(batch)
+    )
+    return Matrix(dtype, rows, columns, pitch, 1, tuple(strides), buffer)
+
+
+def partials_run(stored_result: Matrix) -> int:
+    """How many partial sums the reduction reads at a time; their rows are padded to a multiple."""
+    return power_of_two_from(stored_result.columns, 1, 4)
+
+
+@functools.lru_cache(maxsize=256)
+def split_along_k(problem: Problem, depth: int) -> Problem:
+    """The products of the parts of K, as f32 matrices at the start of the workspace."""
+    if depth >= problem.k:
+        return problem
+    kept = len(problem.batch) if problem.matrices > 1 else 0
+    batch = *problem.batch[:kept], ceil_div(problem.k, depth)
+    a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
+    stored = problem.result.as_stored
+    pitch = round_up(stored.columns, partials_run(stored))
+    partials = _dense("f32", batch, stored.rows, stored.columns, pitch, problem.workspace_buffer)
+    partials = partials if problem.result.is_row_major else partials.transposed
+    return Problem(batch, a, b, partials, problem.accuracy, part_depth=depth)
+
+
 class _Allocator:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.size = 0
+        self.size = (
+            4 * problem.result.batch_strides[-1] * problem.batch[-1] if problem.part_depth else 0
+        )
 
     def reserve(self, size: int) -> int:
-        offset = round_up(self.size, _CACHE_LINE)
+        offset = round_up(self.size, CACHE_LINE)
         self.size = offset + size
         return offset
 
     def matrix(self, like: Matrix, dtype: str, columns: int, pitch: int) -> Matrix:
         """A row-major matrix with the rows of `like`, shared over the same batch axes."""
-        strides, elements = [], like.rows * pitch
-        for size in like.own_batch(self.problem.batch):
-            strides.append(elements if size > 1 else 0)
-            elements *= size
-        offset = self.reserve(elements * ITEM_BYTES[dtype])
-        buffer = self.problem.workspace_buffer
-        return Matrix(dtype, like.rows, columns, pitch, 1, tuple(strides), buffer, offset)
+        batch = like.own_batch(self.problem.batch)
+        matrix = _dense(dtype, batch, like.rows, columns, pitch, self.problem.workspace_buffer)
+        offset = self.reserve(math.prod(batch) * like.rows * pitch * ITEM_BYTES[dtype])
+        return replace(matrix, offset_bytes=offset)
 
-    def aligned_copy(self, source: Matrix) -> Matrix:
-        """Long rows start on a cache line, which TMA reads fastest."""
-        row_bytes = source.columns * source.item_bytes
-        pitch = round_up(row_bytes, _CACHE_LINE if row_bytes > 1024 else TMA_ALIGNMENT)
-        return self.matrix(source, source.dtype, source.columns, pitch // source.item_bytes)
-
-    def readable(self, operand: Matrix, *, k_major: bool) -> Matrix:
-        """The operand itself if TMA can read it, K-major where that is required, or else a copy."""
-        if k_major or operand.is_row_major:
-            usable = operand.is_row_major and operand.has_rows_aligned_to(TMA_ALIGNMENT)
-            return operand if usable else self.aligned_copy(operand)
-        return self.readable(operand.transposed, k_major=True).transposed
+    def aligned(self, operand: Matrix, *, k_major: bool) -> Matrix:
+        """The operand itself if its rows are aligned, and K-major where required, or else a copy."""
+        if not (k_major or operand.is_row_major):
+            return self.aligned(operand.transposed, k_major=True).transposed
+        if operand.is_row_major and operand.alignment >= TMA_ALIGNMENT:
+            return operand
+        # Long rows start on a cache line, which TMA reads fastest.
+        row_bytes = operand.columns * operand.item_bytes
+        pitch = round_up(row_bytes, CACHE_LINE if row_bytes > 1024 else TMA_ALIGNMENT)
+        return self.matrix(operand, operand.dtype, operand.columns, pitch // operand.item_bytes)
 
 
-def lay_out(problem: Problem, method: Method) -> Workspace:
+@functools.lru_cache(maxsize=256)
+def lay_out(problem: Problem, method: Method, *, repacks: bool, b_k_major: bool) -> Workspace:
     allocator = _Allocator(problem)
+    a, b = problem.a, problem.b
     lines: tuple[Matrix, ...] = ()
     if method is Method.F16X3:
         depth = 2 * round_up(problem.k, PART_RUN)
-        a, b = (allocator.matrix(x, "f16", depth, depth) for x in (problem.a, problem.b))
-        lines = tuple(allocator.matrix(x, "line", 1, 1) for x in (problem.a, problem.b))
-    else:
-        a = allocator.readable(problem.a, k_major=False)
-        b = allocator.readable(problem.b, k_major=method is Method.TF32)
+        lines = tuple(allocator.matrix(x, "line", 1, 1) for x in (a, b))
+        a, b = (allocator.matrix(x, "f16", depth, depth) for x in (a, b))
+    elif repacks:
+        a, b = allocator.aligned(a, k_major=False), allocator.aligned(b, k_major=b_k_major)
     doubts = None
     if method.is_guarded:
         patches = ceil_div(problem.m, PATCH_ROWS) * ceil_div(problem.n, PATCH_COLUMNS)

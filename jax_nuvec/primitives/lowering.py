@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jax_nuvec.codegen.gemm import gemm_program
 from jax_nuvec.planning.plan import Plan
-from jax_nuvec.planning.planner import choose_plan
+from jax_nuvec.planning.planner import Constraints, choose_plan, tuned_plan
 from jax_nuvec.planning.problem import Problem
 from jax_nuvec.primitives import records
 from jax_nuvec.primitives.contraction import positions
@@ -40,8 +40,9 @@ def _why_no_kernel(ctx: Any, product: Product, device: Device) -> str | None:
         return f"no kernel takes {other[0]}"
     if accuracy_of(product.precision, avals[0].dtype) is None:
         return f"no kernel multiplies {avals[0].dtype} with precision {product.precision}"
-    if device.architecture != 90:
-        return f"no kernel runs on sm_{device.architecture}"
+    runs_on = device.runs_on or device.architecture
+    if not 80 <= device.architecture <= runs_on <= 90:
+        return f"no kernel for the {device.name} runs on sm_{runs_on}"
     if any(map(jax.export.is_symbolic_dim, avals[0].shape + avals[1].shape)):
         return "the shape is symbolic"
     if _is_partitioned_by_xla(ctx):
@@ -61,25 +62,28 @@ def _lower_through_lax(ctx: Any, operands: Sequence[Any], product: Product, reas
     return rule(ctx, *operands)
 
 
-def _record(
-    ctx: Any, problem: Problem, plan: Plan, folding: Folding, product: Product
-) -> records.Record:
-    names = "a", "b", "the result", *product.epilogue.inputs
+def _record(task: records.Task, plan: Plan, folding: Folding, *, tuned: bool) -> records.Record:
+    problem, dtype_names = task.problem, {short: name for name, short in KERNEL_DTYPES.items()}
+    names = "a", "b", "the result", *task.epilogue.inputs
     copied = (name for name, order in zip(names, folding.copies, strict=True) if order is not None)
     notes = [f"XLA lays out {name}" for name in copied]
-    prepared = (plan.problem.a, plan.workspace.a), (plan.problem.b, plan.workspace.b)
-    verb = "splits" if plan.workspace.lines else "repacks"
+    kernel, workspace = plan.kernel, plan.kernel.workspace
+    prepared = (kernel.problem.a, workspace.a), (kernel.problem.b, workspace.b)
+    verb = "splits" if workspace.lines else "repacks"
     notes += sorted(f"{verb} {names[source.buffer]}" for source, used in prepared if source != used)
     return records.Record(
         *(problem.matrices, problem.m, problem.n, problem.k),
-        ctx.avals_in[0].dtype.name,
-        product.dtype.name,
-        kernel="direct" if plan.method.value == "fma" else "wgmma",
-        method=plan.method.value,
+        dtype_names[problem.a.dtype],
+        dtype_names[problem.result.dtype],
+        kernel=plan.choice.kernel,
+        method=kernel.method.value,
         layout=problem.layout,
-        tile=(plan.tile.m, plan.tile.n, plan.tile.k),
-        workspace_bytes=plan.workspace.size,
+        tile=(kernel.tile.m, kernel.tile.n, kernel.tile.k),
+        split_k=plan.splits,
+        workspace_bytes=workspace.size,
         notes=tuple(notes),
+        tuned=tuned,
+        _task=task,
     )
 
 
@@ -106,9 +110,13 @@ def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device
     accuracy = accuracy_of(product.precision, ctx.avals_in[0].dtype)
     assert accuracy is not None
     problem = Problem(folding.batch, a, b, result, accuracy, product.epilogue.cuda, tuple(inputs))
-    plan = choose_plan(problem, device, product.options.tile)
+    options = product.options
+    constraints = Constraints(options.tile, options.split_k, options.batch_invariant)
+    tuned = tuned_plan(problem, device, constraints)
+    plan = tuned or choose_plan(problem, device, constraints)
     if records.is_recording():
-        return records.emit_marker(ctx, _record(ctx, problem, plan, folding, product), operands)
+        task = records.Task(problem, device, constraints, product.epilogue)
+        return records.emit_marker(ctx, _record(task, plan, folding, tuned=bool(tuned)), operands)
 
     orders = list(folding.copies)
     result_order = orders.pop(2) or contraction.result
@@ -141,7 +149,8 @@ def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device
 def lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
     if any(0 in aval.shape for aval in ctx.avals_in[:2]):
         return _lower_through_lax(ctx, operands, product, "there is nothing to multiply")
-    device = device_to_plan_for(product.options.target)
+    exporting = ctx.module_context.lowering_parameters.for_export
+    device = device_to_plan_for(product.options.target, exporting=exporting)
     if (reason := _why_no_kernel(ctx, product, device)) is None:
         return _lower_to_kernel(ctx, operands, product, device)
     if product.options.strict and not records.is_recording():

@@ -2,14 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 from jax.interpreters import mlir
 
+from jax_nuvec.planning.planner import Constraints
+from jax_nuvec.planning.problem import Problem
+from jax_nuvec.primitives.parameters import Epilogue
+from jax_nuvec.runtime.device import Device
+
 _MARKER = "nuvec_record_"
 _records: ContextVar[list["Record"] | None] = ContextVar("records", default=None)
+
+
+class Task(NamedTuple):
+    """What the planner was asked, so that `autotune` can try other answers."""
+
+    problem: Problem
+    device: Device
+    constraints: Constraints
+    epilogue: Epilogue
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,11 @@ class Record:
     workspace_bytes: int = 0
     notes: tuple[str, ...] = ()
     """Copies and other work around the kernel."""
+    tuned: bool = False
+    """Whether the plan is one that `autotune` stored."""
+    microseconds: float | None = None
+    """What `autotune` has just measured."""
+    _task: Task | None = field(default=None, repr=False, compare=False)
 
 
 def is_recording() -> bool:

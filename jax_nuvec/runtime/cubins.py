@@ -9,7 +9,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from jax_nuvec.runtime import nvrtc
+from jax_nuvec.runtime.files import write_atomically
 from jax_nuvec.runtime.program import Kernel
 
 CACHE_LIMIT_BYTES = 256 << 20
@@ -51,17 +51,6 @@ def _read(entry: Path) -> bytes | None:
     return cubin
 
 
-def _write(entry: Path, cubin: bytes) -> None:
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=entry.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(cubin + hashlib.sha256(cubin).digest())
-        os.replace(draft, entry)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-
-
 def _evict_least_recently_used(directory: Path) -> None:
     entries = {entry: entry.stat() for entry in directory.iterdir()}
     kept = 0
@@ -81,7 +70,8 @@ def cubin_for(kernel: Kernel) -> bytes:
         cubin = nvrtc.compile_kernel(kernel).cubin
         # A read-only or full disk only costs the next process a compilation.
         with contextlib.suppress(OSError):
-            _write(entry, cubin)
+            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(entry, cubin + hashlib.sha256(cubin).digest())
             _evict_least_recently_used(entry.parent)
     return cubin
 

@@ -1,6 +1,6 @@
 """The facts about a GPU that plans depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -13,6 +13,12 @@ class Device:
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that one block may have."""
+    runs_on: int | None = None
+    """The architecture to compile for, if another card stands in for this one."""
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """On one SM, which keeps 1 KB of its shared memory for each block."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
 
 TARGETS = {
@@ -35,5 +41,10 @@ def attached_device() -> Device | None:
     return Device(gpu.device_kind, architecture, gpu.core_count, gpu.shared_memory_per_block_optin)
 
 
-def device_to_plan_for(target: str | None) -> Device:
-    return TARGETS[target] if target else attached_device() or TARGETS["sm_90"]
+def device_to_plan_for(target: str | None, *, exporting: bool) -> Device:
+    if target is None:
+        return attached_device() or TARGETS["sm_90"]
+    device = TARGETS[target]
+    if exporting or (attached := attached_device()) is None:
+        return device
+    return replace(device, runs_on=attached.architecture)

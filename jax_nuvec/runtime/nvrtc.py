@@ -1,6 +1,7 @@
 """Compiles a kernel with NVRTC, which needs no GPU."""
 
 import io
+import threading
 from typing import NamedTuple
 
 from jax_nuvec.runtime.program import Kernel
@@ -13,6 +14,9 @@ INSTALL_ADVICE = (
     " in a checkout of jax_nuvec"
 )
 
+# cuda.core rewires itself while it loads, so a second thread can see it half done.
+_importing = threading.Lock()
+
 
 class Compiled(NamedTuple):
     cubin: bytes
@@ -23,9 +27,10 @@ class Compiled(NamedTuple):
 def version() -> tuple[int, int]:
     """NVRTC's version. Loading it takes a few tenths of a second, so it waits for a cache miss."""
     try:
-        from cuda.bindings import nvrtc
+        with _importing:
+            from cuda.bindings import nvrtc
 
-        _, major, minor = nvrtc.nvrtcVersion()
+            _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
             f"jax_nuvec compiles its kernels with NVRTC, which did not load: {INSTALL_ADVICE}"
@@ -39,7 +44,8 @@ def compile_kernel(kernel: Kernel) -> Compiled:
             f"jax_nuvec needs NVRTC {OLDEST_VERSION[0]}.{OLDEST_VERSION[1]} or later, and found"
             f" {found[0]}.{found[1]}: {INSTALL_ADVICE}"
         )
-    from cuda.core import Program, ProgramOptions
+    with _importing:
+        from cuda.core import Program, ProgramOptions
 
     # Hopper's wgmma exists only in the architecture-specific target.
     suffix = "a" if kernel.architecture == 90 else ""

@@ -1,6 +1,6 @@
 // One product, both operands read from shared memory: f16 and bf16 in any layout, K-major TF32.
 #pragma once
-#include "main_loops/interface.cuh"
+#include "main_loops/wgmma_job.cuh"
 
 struct MainLoop : Unassisted {
   void multiply(Accumulators& sums, Job job) const {
@@ -16,7 +16,7 @@ struct MainLoop : Unassisted {
       wgmma::wait<1>();
       if (step > 0) previous.release();
       previous = job.ring.leave();
-      job.store.advance(step);
+      job.store.advance();
     }
     wgmma::wait<0>();
     wgmma::pin(sums);

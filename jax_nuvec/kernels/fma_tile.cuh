@@ -1,5 +1,6 @@
 // A tile of a product by plain f32 multiply-adds, from operands of any size, stride and alignment.
 #pragma once
+#include "blocked_sum.cuh"
 #include "epilogue.cuh"
 #include "scheduler.cuh"
 
@@ -11,26 +12,11 @@ struct FmaProduct {
   [[no_unique_address]] Epilogue epilogue;
 
   void store(f32 sum, const Window& window, u32 row, u32 column) const {
-    Result* const corner = result.address(window.batch, window.rows.first, window.columns.first);
-    const Result value = narrow<Result>(epilogue(sum, window, row, column));
-    if (window.rows.has(row) && window.columns.has(column))
-      corner[row * result.row_stride + column * result.column_stride] = value;
-  }
-};
-
-// Terms are added in blocks of SUM_BLOCK and the blocks with compensation, so the error stays near
-// SUM_BLOCK roundings at worst, whatever K is.
-constexpr int SUM_BLOCK = 32;
-
-struct BlockedSum {
-  f32 total = 0, partial = 0;
-
-  void add_product(f32 x, f32 y) { partial = fmaf(x, y, partial); }
-
-  // The rounding error of an infinite sum is NaN, which must not reach the total.
-  void end_block() {
-    add_compensated(total, partial);
-    if (!is_finite(partial)) partial = 0;
+    if (!window.rows.has(row) || !window.columns.has(column)) return;
+    Result& stored = *result.address(window.batch, window.rows.first + row, window.columns.first + column);
+    // A 3xTF32 sum is doubted only if it is not finite. The others keep their bits, whatever else
+    // shares their patch.
+    if (!BATCH_INVARIANT || !is_finite(widen(stored))) stored = narrow<Result>(epilogue(sum, window, row, column));
   }
 };
 
@@ -45,10 +31,10 @@ class FmaOperand {
  public:
   using Stage = f32[TILE_K][LINES + 4];
 
-  FmaOperand(const Matrix<const Element>& matrix, const Batch& batch, Index first_line, i64 lines)
-      : next_(matrix.address(batch, first_line + line_of(0), k_of(0))),
+  FmaOperand(const Matrix<const Element>& matrix, const Batch& batch, const Span& lines, Index k)
+      : next_(matrix.address(batch, lines.first + line_of(0), k + k_of(0))),
         matrix_(matrix),
-        lines_(min(Index(lines) - first_line, Index(LINES))) {}
+        lines_(lines.inside) {}
 
   // The line of the tile that is the `index`-th of the thread at `position`.
   static u32 own_line(u32 position, int index) {
@@ -97,18 +83,20 @@ inline void multiply_tile(const FmaProduct& product, const Tile& tile) {
   __shared__ __align__(16) A::Stage a_stages[2];
   __shared__ __align__(16) B::Stage b_stages[2];
   const u32 down = threadIdx.x / (TILE_N / THREAD_N), across = threadIdx.x % (TILE_N / THREAD_N);
-  A a(product.a, tile.batch, tile.row, product.shape.m);
-  B b(product.b, tile.batch, tile.column, product.shape.n);
+  const Window window(product.shape, tile);
+  const Range k_range = product.shape.k_range(tile.batch);
+  A a(product.a, tile.batch, window.rows, k_range.first);
+  B b(product.b, tile.batch, window.columns, k_range.first);
   BlockedSum sums[THREAD_M][THREAD_N];
 
-  Index unfetched = product.shape.k;
+  Index unfetched = k_range.count;
   const auto fetch = [&] {
     const u32 depth = min(unfetched, Index(TILE_K));
     a.fetch(depth), b.fetch(depth);
     unfetched -= depth;
   };
   fetch();
-  const Index steps = ceil_div(Index(product.shape.k), TILE_K);
+  const Index steps = ceil_div(k_range.count, TILE_K);
 #pragma unroll 1
   for (Index step = 0; step < steps; ++step) {
     a.publish(a_stages[step % 2]), b.publish(b_stages[step % 2]);
@@ -129,10 +117,8 @@ inline void multiply_tile(const FmaProduct& product, const Tile& tile) {
   }
   __syncthreads();
 
-  const Window window(product.shape, tile);
 #pragma unroll
   for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-    const BlockedSum& sum = sums[i / THREAD_N][i % THREAD_N];
-    product.store(sum.total + sum.partial, window, A::own_line(down, i / THREAD_N), B::own_line(across, i % THREAD_N));
+    product.store(sums[i / THREAD_N][i % THREAD_N].value(), window, A::own_line(down, i / THREAD_N), B::own_line(across, i % THREAD_N));
   }
 }

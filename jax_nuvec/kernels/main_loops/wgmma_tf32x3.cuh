@@ -1,17 +1,17 @@
 // True f32 from three TF32 products, in any layout and with no pass over global memory.
 //
-// x = high + low, both TF32. The consumers split A in registers; the assistants split B in shared
-// memory, turning it K-major as they go. All three products are scaled by LOW_SCALE, which keeps the
-// low parts of the smallest f32 values exact. Whatever overflows goes to the guard.
+// The consumers split A in registers; the assistants split B in shared memory, turning it K-major as
+// they go. All three products carry LOW_SCALE, so that they can share one accumulator.
 #pragma once
-#include "main_loops/fragments.cuh"
-#include "main_loops/guard.cuh"
+#include "guard.cuh"
+#include "main_loops/wgmma_job.cuh"
+#include "tf32.cuh"
+#define EXPERIMENT 1
 
-constexpr f32 LOW_SCALE = 0x1p13f;
+using SplitB = StagedOperand<TILE_N, true>;
 
-using SplitB = StagedOperand<TILE_N, true, 128, TILE_N, 1>;
-
-inline f32 round_to_tf32(f32 x) { return __uint_as_float(__float_as_uint(x) + 0x1000 & ~0x1fff); }
+// Left alone, two warpgroups multiply together and then both leave the tensor cores idle.
+constexpr bool TAKE_TURNS = CONSUMER_WARPS == 8 && EXPERIMENT > 0;
 
 struct MainLoop {
   Doubts doubts;
@@ -32,8 +32,8 @@ struct MainLoop {
       Vector<f32, 4> high, low;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        high.at[i] = round_to_tf32(values[k + i]);
-        low.at[i] = (values[k + i] - high.at[i]) * LOW_SCALE;
+        high.at[i] = high_part(values[k + i]);
+        low.at[i] = low_part(values[k + i]);
       }
       shared::at<Vector<f32, 4>>(b + SplitB::offset(line, k)) = high;
       shared::at<Vector<f32, 4>>(b + SplitB::BYTES + SplitB::offset(line, k)) = low;
@@ -45,7 +45,7 @@ struct MainLoop {
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       ring.full().wait(ring.phase);
 #pragma unroll 1
-      for (u32 block = assistant; block < TILE_N / WARP; block += ASSISTANT_WARPS)
+      for (u32 block = assistant; EXPERIMENT != 3 && block < TILE_N / WARP; block += ASSISTANT_WARPS)
         split_block(ring.b() + SplitB::offset(block * WARP, 0), lane_index());
       shared::publish_to_async_units();
       __syncwarp();
@@ -54,42 +54,45 @@ struct MainLoop {
   }
 
   void multiply(Accumulators& sums, Job job) const {
+    const u32 warpgroup = job.warp / 4;
     Accumulators partial;
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = partial[i] = 0;
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
       job.ring.full().wait(job.ring.phase);
-      Fragments fetched, high, scaled_high, low;
-      fetch_fragments(fetched, job);
+      Fragment fetched[SLICES], high[SLICES], scaled_high[SLICES], low[SLICES];
+      job.fetch_a(fetched);
 #pragma unroll
       for (int i = 0; i < 4 * SLICES; ++i) {
-        const f32 value = fragment(fetched, i);
-        high[i] = round_to_tf32(value);
-        scaled_high[i] = high[i] * LOW_SCALE;
-        low[i] = fmaf(value, LOW_SCALE, -scaled_high[i]);
+        const f32 value = StagedA::quarter<false>(fetched[i / 4], i % 4);
+        high[i / 4][i % 4] = high_part(value);
+        scaled_high[i / 4][i % 4] = high_part(value) * LOW_SCALE;
+        low[i / 4][i % 4] = fmaf(value, LOW_SCALE, -scaled_high[i / 4][i % 4]);
       }
       wgmma::pin(high), wgmma::pin(scaled_high), wgmma::pin(low), wgmma::pin(partial);
       job.ring.ready().wait(job.ring.phase);
       const u32 b_high = job.ring.b(), b_low = b_high + SplitB::BYTES;
+      if (TAKE_TURNS && (warpgroup == 1 || step > 0)) wait_for_turn(warpgroup);
       // Tensor cores truncate as they add, so the small terms go first, while the sum is small too.
       wgmma::begin();
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
-        mma(partial, low + 4 * slice, SplitB::descriptor(b_high, 0, slice), true);
-        mma(partial, high + 4 * slice, SplitB::descriptor(b_low, 0, slice), true);
+        mma(partial, low[slice], SplitB::descriptor(b_high, 0, slice), true);
+        mma(partial, high[slice], SplitB::descriptor(b_low, 0, slice), true);
       }
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice)
-        mma(partial, scaled_high + 4 * slice, SplitB::descriptor(b_high, 0, slice), true);
+        mma(partial, scaled_high[slice], SplitB::descriptor(b_high, 0, slice), true);
       wgmma::commit();
+      if (TAKE_TURNS && (warpgroup == 0 || step + 1 < job.steps)) give_turn_to(warpgroup ^ 1);
       wgmma::wait<0>();
       wgmma::pin(partial);
       job.ring.leave().release();
 #pragma unroll
-      for (int i = 0; i < ACCUMULATORS; ++i) add_compensated(sums[i], partial[i]);
+      for (int i = 0; i < ACCUMULATORS; ++i) { if (EXPERIMENT == 2) sums[i] += partial[i]; else add_compensated(sums[i], partial[i]); }
     }
-    finish_guarded(doubts, job, [&](int i) {
+    finish_guarded(doubts, job.shape, job.slab, [&](int i) {
       sums[i] = (sums[i] + partial[i]) * (1 / LOW_SCALE);
       return is_finite(sums[i]);
     });

@@ -1,8 +1,8 @@
 // True f32 from three f16 products of operands that split.cu has prepared (parts.cuh).
 #pragma once
-#include "main_loops/guard.cuh"
+#include "guard.cuh"
+#include "main_loops/wgmma_job.cuh"
 #include "parts.cuh"
-#define EXPERIMENT 0
 
 // After this many stages the running sums move to shared memory and restart from zero. That bounds
 // the chain of f32 additions without a fourth set of accumulators.
@@ -49,24 +49,19 @@ struct MainLoop : Unassisted {
     Accumulators partial, cross;
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = cross[i] = 0;
-#if EXPERIMENT == 1
-    for (int i = 0; i < ACCUMULATORS; ++i) partial[i] = 0;
-#endif
     wgmma::pin(cross);
     Lease second;
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; step += 2) {
-      if (EXPERIMENT != 1 && step % STEPS_PER_CARRY == 0 && step > 0)
+      if (step % STEPS_PER_CARRY == 0 && step > 0)
         carry(sums, job.store.idle_staging(), step == STEPS_PER_CARRY);
       job.ring.full().wait(job.ring.phase);
       wgmma::begin();
-      multiply_highs(partial, job, EXPERIMENT == 1);
+      multiply_highs(partial, job, false);
       multiply_crosswise(cross, job);
       wgmma::commit();
-#if EXPERIMENT != 2
       wgmma::wait<1>();
       if (step > 0) second.release();
-#endif
       const Lease first = job.ring.leave();
 
       job.ring.full().wait(job.ring.phase);
@@ -80,25 +75,15 @@ struct MainLoop : Unassisted {
       first.release();
       second = job.ring.leave();
 #pragma unroll
-      for (int i = 0; i < ACCUMULATORS; ++i) {
-        if (EXPERIMENT == 1) add_compensated(sums[i], partial[i]);
-        else sums[i] += partial[i];
-      }
+      for (int i = 0; i < ACCUMULATORS; ++i) sums[i] += partial[i];
       wgmma::pin(sums);
-#if EXPERIMENT == 1
-      wgmma::pin(partial);
-#endif
-#if EXPERIMENT == 2
-      wgmma::wait<0>();
-      second.release();
-#endif
     }
     wgmma::wait<0>();
     wgmma::pin(cross);
-    if (EXPERIMENT != 2) second.release();
+    second.release();
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = fmaf(cross[i], 1 / LOW_SCALE, sums[i]);
-    if (EXPERIMENT != 1 && job.steps > STEPS_PER_CARRY) add_carried(sums, job.store.idle_staging());
+    if (job.steps > STEPS_PER_CARRY) add_carried(sums, job.store.idle_staging());
   }
 
   struct Side {
@@ -114,8 +99,8 @@ struct MainLoop : Unassisted {
 
   void multiply(Accumulators& sums, Job job) const {
     sum_scaled(sums, job);
-    const Window window(job.shape, job.tile);
-    finish_guarded(doubts, job, [&](int i) {
+    const Window window(job.shape, job.slab);
+    finish_guarded(doubts, job.shape, job.slab, [&](int i) {
       const Side row(a_lines.origin(window.batch), window.rows, accumulator_row(i));
       const Side column(b_lines.origin(window.batch), window.columns, accumulator_column(i));
       // A lossy value moves the scaled sum by under 2^-20, which a sum this large can absorb.

@@ -1,0 +1,75 @@
+"""The launches of the two kernels built on kernels/direct.cuh."""
+
+from jax_nuvec.codegen import arguments
+from jax_nuvec.codegen.epilogue import epilogue_source
+from jax_nuvec.codegen.source import kernel_name, make_kernel
+from jax_nuvec.planning.direct import THREADS, DirectPlan
+from jax_nuvec.planning.plan import Plan, Schedule, Tile
+from jax_nuvec.planning.problem import Problem, ceil_div, power_of_two_from
+from jax_nuvec.planning.workspace import partials_run
+from jax_nuvec.runtime.device import Device
+from jax_nuvec.runtime.program import Field, Launch
+
+_PARTS_PER_PASS = 8
+
+
+def _launch(
+    file: str,
+    name: str,
+    problem: Problem,
+    tile: Tile,
+    k_lanes: int,
+    device: Device,
+    own_fields: tuple[Field, ...],
+    own_settings: arguments.Settings,
+) -> Launch:
+    schedule = Schedule.covering(problem.result, problem.batch, tile.m, tile.n)
+    frame, settings = arguments.product_frame(problem, tile, schedule)
+    fields = *own_fields, *frame
+    settings |= {
+        "THREADS": THREADS,
+        "K_LANES": k_lanes,
+        "RESULT_RUN": problem.result.longest_run(tile.n),
+    }
+    kernel = make_kernel(
+        file, name, device, fields, settings | own_settings, epilogue=epilogue_source(problem)
+    )
+    return Launch(kernel, fields, ceil_div(schedule.total * k_lanes, THREADS), THREADS)
+
+
+def direct_gemm(plan: DirectPlan, device: Device) -> Launch:
+    problem = plan.problem
+    settings = arguments.operand_settings(problem.a, problem.b) | {
+        "RESIDENT_BLOCKS": plan.resident,
+        "K_FASTEST": plan.k_fastest,
+        "K_RUN": plan.k_run,
+        "K_RUNS": plan.tile.k // plan.k_run,
+        "A_RUN": plan.runs[0],
+        "B_RUN": plan.runs[1],
+        "COMPENSATED": plan.is_compensated,
+    }
+    fields = arguments.matrix_fields(problem.a, problem.b)
+    return _launch(
+        "direct_gemm.cu",
+        kernel_name(plan),
+        problem,
+        plan.tile,
+        plan.choice.k_lanes,
+        device,
+        fields,
+        settings,
+    )
+
+
+def add_partials(plan: Plan, device: Device) -> Launch:
+    """Each thread loads its parts in one pass, so the kernel takes one load's latency."""
+    problem, partials = plan.problem, plan.kernel.problem.result
+    if not problem.result.is_row_major:
+        problem, partials = problem.swapped, partials.transposed
+    tile = Tile(1, partials_run(problem.result), _PARTS_PER_PASS)
+    k_lanes = power_of_two_from(ceil_div(plan.splits, tile.k), 1, THREADS)
+    fields = *arguments.matrix_fields(partials), partials.batch_strides[-1], plan.splits
+    settings: arguments.Settings = {"RESIDENT_BLOCKS": 2, "K_FASTEST": False, "K_RUNS": tile.k}
+    return _launch(
+        "add_partials.cu", "nuvec_add_partials", problem, tile, k_lanes, device, fields, settings
+    )

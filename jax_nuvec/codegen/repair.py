@@ -1,0 +1,33 @@
+"""The launch of kernels/repair.cu."""
+
+from jax_nuvec.codegen import arguments
+from jax_nuvec.codegen.epilogue import epilogue_source
+from jax_nuvec.codegen.source import make_kernel
+from jax_nuvec.planning.plan import Plan, Schedule, Tile
+from jax_nuvec.planning.workspace import PATCH_COLUMNS
+from jax_nuvec.runtime.device import Device
+from jax_nuvec.runtime.program import Launch
+
+_TILE = Tile(128, PATCH_COLUMNS, 16)
+_THREAD_SIDE = 8
+_THREADS = _TILE.m * _TILE.n // _THREAD_SIDE**2
+
+
+def repair(plan: Plan, device: Device) -> Launch:
+    problem = plan.kernel.problem
+    schedule = Schedule.covering(problem.result, problem.batch, _TILE.m, _TILE.n, band=8)
+    doubts, *_ = arguments.guard_fields(problem, plan.kernel.workspace)
+    frame, settings = arguments.product_frame(problem, _TILE, schedule)
+    fields = doubts, *arguments.matrix_fields(problem.a, problem.b), *frame
+    settings |= arguments.operand_settings(problem.a, problem.b)
+    settings |= {
+        "THREAD_M": _THREAD_SIDE,
+        "THREAD_N": _THREAD_SIDE,
+        "THREADS": _THREADS,
+        "BATCH_INVARIANT": plan.batch_invariant,
+    }
+    kernel = make_kernel(
+        "repair.cu", "nuvec_repair", device, fields, settings, epilogue=epilogue_source(problem)
+    )
+    # Two blocks fit on an SM, and a second wave would only delay the usual case of no doubts.
+    return Launch(kernel, fields, min(2 * device.multiprocessors, schedule.total), _THREADS)

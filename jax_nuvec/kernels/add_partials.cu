@@ -1,0 +1,27 @@
+// Ends a split-K product: adds its f32 partial sums in a fixed order and applies the epilogue.
+#include "direct.cuh"
+
+struct Arguments {
+  Matrix<const f32> first_part;  // its rows are padded to whole tiles
+  i64 part_stride, parts;
+  DirectFrame frame;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    KERNEL_NAME(const __grid_constant__ Arguments args) {
+  run_direct(args.frame, [&](TileSums& sums, const Window& window) {
+    const f32* const first = args.first_part.address(window.batch, window.rows.first, window.columns.first);
+#pragma unroll
+    for (f32& sum : sums[0]) sum = 0;
+#pragma unroll 1
+    for (u32 part = k_lane(); part < u32(args.parts); part += K_RUNS * K_LANES) {
+      Vector<f32, TILE_N> partials[K_RUNS] = {};
+#pragma unroll
+      for (int run = 0; run < K_RUNS; ++run)
+        if (const u32 at = part + run * K_LANES; at < u32(args.parts))
+          partials[run] = load_vector<TILE_N>(first + at * args.part_stride);
+#pragma unroll
+      for (int i = 0; i < K_RUNS * TILE_N; ++i) sums[0][i % TILE_N] += partials[i / TILE_N].at[i % TILE_N];
+    }
+  });
+}

@@ -1,0 +1,35 @@
+// True f32 from three TF32 mma.sync products, with both operands split in registers.
+#pragma once
+#include "guard.cuh"
+#include "tf32.cuh"
+
+struct MainLoop {
+  Doubts doubts;
+
+  struct Sums {
+    Accumulators total[SLABS], partial[SLABS], cross[SLABS];
+
+    void add(const Fragments& fetched) {
+      const Fragments high = fetched.converted(high_part), low = fetched.converted(low_part);
+      multiply(cross, low, high);
+      multiply(partial, high, high);
+      multiply(cross, high, low);
+    }
+
+    // Tensor cores truncate as they add, so the main sum leaves them after every stage.
+    void end_step() {
+#pragma unroll
+      for (int i = 0; i < SLABS * ACCUMULATORS; ++i)
+        add_compensated(total[i / ACCUMULATORS][i % ACCUMULATORS], partial[i / ACCUMULATORS][i % ACCUMULATORS]);
+    }
+  };
+
+  const Accumulators& finish(Sums& sums, int index, const Shape& shape, const Tile& slab) const {
+    Accumulators& total = sums.total[index];
+    finish_guarded(doubts, shape, slab, [&](int i) {
+      total[i] += fmaf(sums.cross[index][i], 1 / LOW_SCALE, sums.partial[index][i]);
+      return is_finite(total[i]);
+    });
+    return total;
+  }
+};

@@ -1,0 +1,165 @@
+"""The winners that `autotune` found, in a JSON file keyed by device and problem.
+
+`docs/tuning.md` specifies the format. Users keep these files, so every later release must read it.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from jax_nuvec.planning.plan import Choice, Method, Tile
+from jax_nuvec.planning.problem import Matrix, Problem
+from jax_nuvec.runtime.device import Device
+from jax_nuvec.runtime.files import write_atomically
+
+FORMAT_VERSION = 1
+PATH_VARIABLE = "NUVEC_TUNINGS"
+
+Tunings = dict[str, dict[str, Choice]]
+"""By `device_key`, then by `problem_key`."""
+
+
+class UnusableTunings(ValueError):
+    pass
+
+
+def tunings_path() -> Path:
+    chosen = os.environ.get(PATH_VARIABLE)
+    return (
+        Path(chosen).expanduser()
+        if chosen
+        else platformdirs.user_data_path("jax_nuvec") / "tunings.json"
+    )
+
+
+def device_key(device: Device) -> str:
+    """Times taken on a card that stands in for another say nothing of the real one."""
+    return device.name if device.runs_on is None else f"{device.name} on sm_{device.runs_on}"
+
+
+def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
+    def described(matrix: Matrix) -> str:
+        strides = matrix.row_stride, matrix.column_stride, *matrix.batch_strides
+        return f"{matrix.dtype}({','.join(map(str, strides))})"
+
+    sizes = "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k)))
+    matrices = map(described, (problem.a, problem.b, problem.result, *problem.inputs))
+    return " ".join([sizes, *matrices, problem.accuracy.value, *["invariant"] * batch_invariant])
+
+
+def _decode_choice(entry: Any) -> Choice:
+    choice = Choice(**{**entry, "method": Method(entry["method"]), "tile": Tile(*entry["tile"])})
+    counts = *choice.tile, choice.splits, choice.cluster, choice.resident, choice.k_lanes
+    if not all(type(count) is int and count > 0 for count in counts):
+        raise ValueError("sizes and counts must be positive integers")
+    if not (type(choice.kernel) is str and type(choice.swapped) is type(choice.repacks) is bool):
+        raise ValueError("kernel must be a string, and swapped and repacks true or false")
+    return choice
+
+
+def _decode(content: bytes) -> Tunings:
+    """`json.loads` tells the UTF encodings apart itself, with or without a byte-order mark."""
+    place = ""
+    try:
+        document = json.loads(content)
+        if (version := document["version"]) != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {version!r} and this release reads {FORMAT_VERSION}"
+            )
+        tunings: Tunings = {}
+        for device, entries in document["devices"].items():
+            for key, entry in entries.items():
+                place = f" in the entry {key!r}"
+                tunings.setdefault(device, {})[key] = _decode_choice(entry)
+            place = ""
+    except KeyError as error:
+        raise UnusableTunings(f"{error} is missing{place}") from error
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise UnusableTunings(f"{error}{place}") from error
+    return tunings
+
+
+def _encode(tunings: Tunings) -> str:
+    devices = {
+        device: {
+            key: {**choice._asdict(), "method": choice.method.value}
+            for key, choice in entries.items()
+        }
+        for device, entries in tunings.items()
+    }
+    text = json.dumps({"version": FORMAT_VERSION, "devices": devices}, indent=1, sort_keys=True)
+    return text + "\n"
+
+
+def _read(path: Path) -> Tunings:
+    try:
+        return _decode(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise UnusableTunings(error.strerror) from error
+
+
+@functools.lru_cache(maxsize=4)
+def _read_or_warn(path: Path, stamp: object) -> Tunings:
+    try:
+        return _read(path)
+    except UnusableTunings as error:
+        warnings.warn(f"jax_nuvec ignores the tunings in {path}: {error}", stacklevel=1)
+        return {}
+
+
+# Winners that the file could not take. They serve until the process ends.
+_unsaved: dict[Path, Tunings] = {}
+
+
+def stored_choice(device_name: str, key: str) -> Choice | None:
+    path = tunings_path()
+    stamp = None
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        stamp = status.st_ino, status.st_mtime_ns, status.st_size
+    unsaved, saved = _unsaved.get(path, {}), _read_or_warn(path, stamp)
+    return unsaved.get(device_name, {}).get(key) or saved.get(device_name, {}).get(key)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Locks the folder, since the file itself is replaced."""
+    import fcntl  # Not on Windows, where there is no kernel to tune either.
+
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def store(device_name: str, winners: Mapping[str, Choice]) -> None:
+    """Merges the winners into the file, atomically. A file that cannot be read is left as it is."""
+    path = tunings_path()
+    try:
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target):
+            tunings = _read(target)
+            tunings.setdefault(device_name, {}).update(winners)
+            write_atomically(target, _encode(tunings).encode())
+    except (OSError, UnusableTunings) as error:
+        _unsaved.setdefault(path, {}).setdefault(device_name, {}).update(winners)
+        warnings.warn(
+            f"jax_nuvec leaves {path} as it is, and keeps the new tunings for this process only:"
+            f" {error}. Mend or remove the file, or set {PATH_VARIABLE} to another.",
+            stacklevel=1,
+        )
+    else:
+        for key in winners:
+            _unsaved.get(path, {}).get(device_name, {}).pop(key, None)

@@ -1,0 +1,148 @@
+"""`autotune`: times the planner's best candidates for each product and stores the winners."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_nuvec import timing
+from jax_nuvec.explanation import Report, explain
+from jax_nuvec.planning import tunings
+from jax_nuvec.planning.cost import estimate
+from jax_nuvec.planning.plan import Plan
+from jax_nuvec.planning.planner import shortlist
+from jax_nuvec.planning.problem import Accuracy, Matrix, Problem
+from jax_nuvec.primitives import lowering
+from jax_nuvec.primitives.records import Task
+from jax_nuvec.runtime.device import attached_device
+from jax_nuvec.settings import current_options
+
+_CANDIDATES = 8
+_MOST_SETS = 64
+_BURST_SECONDS = 0.008
+_RESULT_BYTES_AT_ONCE = 4 << 30
+# The planner's own choice stands unless another is faster by more than the noise.
+_MARGIN = 0.99
+
+_DTYPES = {short: jnp.dtype(name) for name, short in lowering.KERNEL_DTYPES.items()}
+
+# Part of jit's cache key, so that what was compiled before a tuning is compiled again.
+_generation = jax.make_user_context(default_value=0)
+
+
+def _buffer_like(problem: Problem, matrix: Matrix) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        (problem.bytes_of(matrix) // matrix.item_bytes,), _DTYPES[matrix.dtype]
+    )
+
+
+def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -> jax.Array:
+    """In f32, with size 1 along the axes that share it. Buffers are dense, in some order of axes."""
+    strides = *matrix.batch_strides, matrix.row_stride, matrix.column_stride
+    sizes = [
+        n if stride else 1
+        for n, stride in zip((*problem.batch, matrix.rows, matrix.columns), strides, strict=True)
+    ]
+    order = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+    stored = buffer.reshape([sizes[axis] for axis in order])
+    return stored.transpose([order.index(axis) for axis in range(len(sizes))]).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
+def _is_right(task: Task, result: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
+    """Compares every element with XLA's f32 product, allowing for the errors of both."""
+    problem = task.problem
+    matrices = problem.result, problem.a, problem.b, *problem.inputs
+    actual, a, b, *inputs = (
+        _as_batch_of_matrices(buffer, problem, matrix)
+        for buffer, matrix in zip((result, *operands), matrices, strict=True)
+    )
+
+    def exact(a: jax.Array, b: jax.Array, *inputs: jax.Array) -> jax.Array:
+        return task.epilogue.apply(jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST), *inputs)
+
+    expected, magnitude = exact(a, b, *inputs), exact(*map(jnp.abs, (a, b, *inputs)))
+    rounding = jnp.finfo(result.dtype)
+    allowed = magnitude * (2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16)
+    allowed += float(rounding.eps) * jnp.maximum(jnp.abs(expected), float(rounding.tiny))
+    return jnp.all(jnp.abs(actual - expected) <= allowed)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _draw(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape).astype(like.dtype)
+
+
+def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
+    """Seconds a call on random operands, by index, for the plans whose result is right."""
+    problem, expected = task.problem, estimate(plans[0], task.device) * 1e-6
+    result, *likes = (
+        _buffer_like(problem, x) for x in (problem.result, problem.a, problem.b, *problem.inputs)
+    )
+    call_bytes = sum(like.size * like.dtype.itemsize for like in (result, *likes))
+    count = min(timing.sets_needed(call_bytes, expected), _MOST_SETS)
+
+    def compiled(plan: Plan) -> tuple[Any, Callable[[timing.OperandSets], timing.Burst]]:
+        call = jax.jit(lambda *operands: lowering.run_plan(plan, task.device, operands, result))
+        loop = timing.compile_loop(call, [likes] * count, expected, burst_seconds=_BURST_SECONDS)
+        return call.lower(*likes).compile(), loop
+
+    with ThreadPoolExecutor() as pool:
+        compiling = [pool.submit(compiled, plan) for plan in plans]
+        sets = [
+            [_draw(i * len(likes) + j, like) for j, like in enumerate(likes)] for i in range(count)
+        ]
+    loops = {}
+    for index, (call, loop) in enumerate(future.result() for future in compiling):
+        if _is_right(task, call(*sets[0]), sets[0]):
+            loops[index] = loop
+        else:
+            warnings.warn(
+                f"autotune rejects {plans[index].choice}: its result is wrong", stacklevel=1
+            )
+
+    seconds: dict[int, float] = {}
+    at_once = math.ceil(_RESULT_BYTES_AT_ONCE / (count * problem.bytes_of(problem.result)))
+    for first in range(0, len(loops), at_once):
+        bursts = {index: loops[index](sets) for index in list(loops)[first : first + at_once]}
+        timings = timing.time_interleaved(bursts, rounds=3, pause_seconds=_BURST_SECONDS / 2)
+        seconds |= {index: timed.seconds for index, timed in timings.items()}
+    return seconds
+
+
+def _tune(task: Task) -> float:
+    """Stores the fastest plan, and returns its microseconds."""
+    plans = shortlist(task.problem, task.device, task.constraints, _CANDIDATES)
+    key = tunings.problem_key(task.problem, batch_invariant=task.constraints.batch_invariant)
+    if not (seconds := _time_plans(task, plans)):
+        raise RuntimeError(f"autotune found no plan with a right result for the product {key}")
+    winner = min(seconds, key=lambda index: seconds[index] * (_MARGIN if index == 0 else 1))
+    tunings.store(tunings.device_key(task.device), {key: plans[winner].choice})
+    _generation.set_global(_generation.get_global() + 1)
+    return seconds[winner] * 1e6
+
+
+def autotune(fn: Callable[..., Any]) -> Callable[..., Report]:
+    """Like `explain`, but first times candidate plans for each product and stores the winners.
+
+    It runs the products alone, on random data, and never `fn`. Later calls and later processes use
+    the winners. A product with a forced `tile` or `split_k` is left as it is.
+    """
+    report = explain(fn)
+
+    def tune(*args: Any, **kwargs: Any) -> Report:
+        if (target := current_options().target) and attached_device() is None:
+            raise RuntimeError(f"autotune needs a GPU to time plans for target={target!r}")
+        tasks = dict.fromkeys(record._task for record in report(*args, **kwargs))
+        times = {task: _tune(task) for task in tasks if task and not task.constraints.is_forced}
+        records = report(*args, **kwargs)
+        return Report(replace(x, microseconds=x._task and times.get(x._task)) for x in records)
+
+    return tune

@@ -1,0 +1,119 @@
+"""Problems and plans below the public interface, for tests that must pick the kernel themselves."""
+
+import math
+
+import jax
+import numpy as np
+from checks import F32_SUM, TF32_SUM, assert_close, bf16, f16, f32, widened
+from hypothesis import strategies as st
+
+from jax_nuvec.codegen.gemm import gemm_program
+from jax_nuvec.planning.plan import Choice, Method, Tile
+from jax_nuvec.planning.planner import build_plan
+from jax_nuvec.planning.problem import Accuracy, Matrix, Problem
+from jax_nuvec.primitives.folding import dense_strides
+from jax_nuvec.runtime.custom_call import GEMM_TARGET, run_program
+
+DTYPES = {"f16": f16, "bf16": bf16, "f32": f32}
+KINDS = "f16", "bf16", "f32", "tf32"
+LAYOUTS = "nn", "nt", "tn", "tt"
+
+
+def _matrix(dtype, batch, rows, columns, buffer, *, row_major=True):
+    """`batch` has 1 where the matrix is shared."""
+    *outer, slow, fast = dense_strides(
+        [*batch[::-1], *((rows, columns) if row_major else (columns, rows))]
+    )
+    strides = (slow, fast) if row_major else (fast, slow)
+    return Matrix(dtype, rows, columns, *strides, tuple(outer[::-1]), buffer)
+
+
+def make_problem(kind, m, n, k, layout="nn", *, batch=(1,), shared="", result=None, c=None):
+    """`shared` names an operand that the first batch axis shares; `c` is "full", "row" or "column"."""
+    dtype = "f32" if kind == "tf32" else kind
+    own = {side: (1, *batch[1:]) if side == shared else batch for side in "ab"}
+    inputs = ()
+    if c:
+        shape = {"full": (batch, m, n), "row": ((1,) * len(batch), 1, n), "column": (batch, m, 1)}[
+            c
+        ]
+        stored = _matrix(result or dtype, *shape, 2)
+        inputs = (Matrix(**{**vars(stored), "rows": m, "columns": n}),)
+    return Problem(
+        batch,
+        _matrix(dtype, own["a"], m, k, 0, row_major=layout[0] == "n"),
+        _matrix(dtype, own["b"], n, k, 1, row_major=layout[1] == "t"),
+        _matrix(result or dtype, batch, m, n, 2 + len(inputs)),
+        Accuracy.TF32 if kind == "tf32" else Accuracy.EXACT,
+        "sum + x0" if c else "sum",
+        inputs,
+    )
+
+
+def sizes_up_to(largest):
+    """Log-uniform, and aligned about half the time."""
+    size = st.integers(0, 1000).map(lambda i: round(largest ** (i / 1000)))
+    return size | size.map(lambda n: -(-n // 8) * 8)
+
+
+@st.composite
+def problems(draw, largest):
+    m, n, k = (draw(sizes_up_to(largest)) for _ in range(3))
+    return make_problem(
+        draw(st.sampled_from(KINDS)),
+        *(m, n, k),
+        draw(st.sampled_from(LAYOUTS)),
+        batch=draw(st.sampled_from([(1,), (1,), (3,), (2, 3), (2, 2, 2), (70_000,)])),
+        shared=draw(st.sampled_from(["", "a", "b"])),
+        result=draw(st.sampled_from([None, None, "f32", "bf16"])),
+        c=draw(st.sampled_from([None, "full", "row", "column"])),
+    )
+
+
+def plan_for(problem, device, kernel, method, tile, **more):
+    plan = build_plan(Choice(kernel, Method(method), Tile(*tile), **more), problem, device)
+    assert plan is not None
+    return plan
+
+
+def view(buffer, problem, matrix):
+    """The batch of matrices that the strides pick out of a flat NumPy buffer."""
+    strides = *matrix.batch_strides, matrix.row_stride, matrix.column_stride
+    shape = *problem.batch, matrix.rows, matrix.columns
+    return np.lib.stride_tricks.as_strided(buffer, shape, [s * buffer.itemsize for s in strides])
+
+
+def elements(problem, matrix):
+    return problem.bytes_of(matrix) // matrix.item_bytes
+
+
+def random_buffers(rng, problem):
+    matrices = problem.a, problem.b, *problem.inputs
+    return [
+        rng.standard_normal(elements(problem, x), np.float32).astype(DTYPES[x.dtype])
+        for x in matrices
+    ]
+
+
+def run(problem, program, buffers):
+    result = jax.ShapeDtypeStruct(
+        (elements(problem, problem.result),), DTYPES[problem.result.dtype]
+    )
+    call = jax.jit(lambda *operands: run_program(GEMM_TARGET, program, operands, result))
+    return view(np.asarray(call(*buffers)), problem, problem.result)
+
+
+def assert_plan_is_right(problem, plan, device, rng):
+    buffers = random_buffers(rng, problem)
+    matrices = problem.a, problem.b, *problem.inputs
+    a, b, *inputs = (
+        view(widened(x), problem, matrix) for x, matrix in zip(buffers, matrices, strict=True)
+    )
+    expected = a @ b.swapaxes(-1, -2) + sum(inputs)
+    magnitude = abs(a) @ abs(b).swapaxes(-1, -2) + sum(map(abs, inputs))
+    tolerance = TF32_SUM if plan.choice.method is Method.TF32 else F32_SUM
+    assert_close(run(problem, gemm_program(plan, device), buffers), expected, magnitude, tolerance)
+
+
+def flops(problem):
+    return 2 * math.prod((problem.matrices, problem.m, problem.n, problem.k))

@@ -1,0 +1,92 @@
+"""Every kernel family compiles, without spills and without serialised wgmma. Needs no GPU."""
+
+import re
+import sys
+
+import pytest
+from problems import make_problem, plan_for
+
+from jax_nuvec.codegen.gemm import gemm_program
+from jax_nuvec.planning.hopper import HopperPlan
+from jax_nuvec.planning.planner import choose_plan
+from jax_nuvec.runtime.device import TARGETS
+from jax_nuvec.runtime.nvrtc import compile_kernel
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
+
+H100 = TARGETS["sm_90"]
+CUBE = 4096, 4096, 4096
+
+
+def assert_compiles_cleanly(plan, device):
+    for kernel in gemm_program(plan, device).kernels:
+        log = compile_kernel(kernel).log
+        assert "0 bytes stack frame, 0 bytes spill stores" in re.findall(
+            r"\d+ bytes stack frame, \d+ bytes spill stores", log
+        ), log
+        assert "C75" not in log
+        if "wgmma" in kernel.name and isinstance(hopper := plan.kernel, HopperPlan):
+            # setmaxnreg waits forever for registers that the block was not launched with.
+            producer, consumer = hopper.registers
+            launched = int(re.search(r"Used (\d+) registers", log)[1]) * hopper.threads
+            assert (
+                producer == consumer
+                or launched >= 128 * producer + (hopper.threads - 128) * consumer
+            )
+
+
+@pytest.mark.parametrize(
+    ("problem", "method", "tile", "more"),
+    [
+        (make_problem("bf16", *CUBE), "native", (128, 256, 64), {"cluster": 2}),
+        (make_problem("f16", *CUBE, "tt", c="full"), "native", (128, 256, 64), {}),
+        (make_problem("bf16", *CUBE, "nt", result="f32", c="row"), "native", (128, 256, 64), {}),
+        (make_problem("bf16", 4095, 4097, 4099), "native", (128, 256, 64), {}),
+        (make_problem("bf16", *CUBE, "tn"), "native", (192, 192, 64), {"swapped": True}),
+        (make_problem("bf16", 16, 4096, 4096), "native", (64, 32, 128), {"splits": 2}),
+        (
+            make_problem("bf16", 256, 256, 64, batch=(8, 8, 8)),
+            "native",
+            (64, 192, 64),
+            {"resident": 2},
+        ),
+        (make_problem("tf32", *CUBE, "nt"), "tf32", (128, 256, 32), {"cluster": 2}),
+        (make_problem("tf32", *CUBE, "tn"), "tf32", (128, 256, 32), {}),
+        (make_problem("f32", *CUBE), "3xtf32", (128, 128, 32), {}),
+        (
+            make_problem("f32", 64, 64, 64, "tt", batch=(4096,)),
+            "3xtf32",
+            (64, 64, 32),
+            {"resident": 2},
+        ),
+        (make_problem("f32", *CUBE), "3xf16", (128, 128, 32), {"cluster": 2}),
+        (make_problem("f32", 4095, 4097, 4099, c="full"), "3xf16", (128, 128, 32), {}),
+    ],
+)
+def test_hopper_kernels(problem, method, tile, more):
+    assert_compiles_cleanly(plan_for(problem, H100, "wgmma", method, tile, **more), H100)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89"])
+@pytest.mark.parametrize("kind", ["f16", "bf16", "tf32", "f32"])
+def test_ampere_and_ada_kernels(target, kind):
+    plan = choose_plan(make_problem(kind, *CUBE), TARGETS[target])
+    assert plan.choice.kernel == "mma"
+    assert_compiles_cleanly(plan, TARGETS[target])
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        make_problem("bf16", 1, 4096, 4096),
+        make_problem("f32", 4, 4096, 4096, "nt", c="row"),
+        make_problem("f32", 8, 8, 8, batch=(262_144,)),
+        make_problem("f16", 3, 3, 3, batch=(2**20,)),
+        make_problem("bf16", 1, 1, 2**32, "nt"),
+        make_problem("bf16", 333, 555, 77, "tn"),
+        make_problem("f32", 333, 555, 777, "tt"),
+    ],
+)
+def test_small_and_thin_products(target, problem):
+    assert_compiles_cleanly(choose_plan(problem, TARGETS[target]), TARGETS[target])
