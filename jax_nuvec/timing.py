@@ -17,7 +17,9 @@ _PAUSE_SECONDS = 0.03
 _TRIP_SECONDS = 1.5e-3
 _COLD_BYTES = 200e6
 _MOST_SETS = 256
+_QUEUED_CALLS = 16
 
+OperandSets = Sequence[Sequence[jax.Array]]
 Burst = Callable[[], float]
 """Runs for about BURST_SECONDS, and returns the seconds that one call took."""
 
@@ -39,13 +41,33 @@ def trips_per_loop(calls_per_trip: int, expected_seconds: float) -> int:
     return max(1, round(BURST_SECONDS / LOOPS_PER_BURST / (calls_per_trip * expected_seconds)))
 
 
-def jax_burst(
-    fn: Callable[..., Any], operand_sets: Sequence[Sequence[jax.Array]], expected_seconds: float
-) -> Burst:
-    """Compiles a loop whose body calls `fn` on every operand set."""
-    trips, call = trips_per_loop(len(operand_sets), expected_seconds), jax.jit(fn)
+def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+    wait(result)
+    return (time.perf_counter() - start) / calls
 
-    def loop(results: list[Any], sets: Sequence[Sequence[jax.Array]]) -> list[Any]:
+
+def queued_seconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready
+) -> float:
+    """Roughly what a call takes, or what dispatching it takes if that is more."""
+    for calls in 1, _QUEUED_CALLS:
+        # The first try may wait for an allocator to grow.
+        seconds = min(seconds_per_call(call, wait, calls) for _ in range(2))
+        if seconds > _TRIP_SECONDS:
+            break
+    return seconds
+
+
+def compile_loop(
+    fn: Callable[..., Any], sets_like: Sequence[Sequence[Any]], expected_seconds: float
+) -> Callable[[OperandSets], Burst]:
+    """Compiles a loop whose body calls `fn` on every operand set. It reads only their shapes."""
+    trips, call = trips_per_loop(len(sets_like), expected_seconds), jax.jit(fn)
+
+    def loop(results: list[Any], sets: OperandSets) -> list[Any]:
         def body(trip: jax.Array, _: list[Any]) -> list[Any]:
             # Tying the operands to the trip keeps XLA from hoisting the calls out of the loop.
             tied, _ = lax.optimization_barrier((sets, trip))
@@ -53,20 +75,29 @@ def jax_burst(
 
         return lax.fori_loop(0, trips, body, results)
 
-    shapes = [jax.eval_shape(call, *operand_sets[0])] * len(operand_sets)
+    shapes = [jax.eval_shape(call, *sets_like[0])] * len(sets_like)
     jitted = jax.jit(loop, donate_argnums=0, keep_unused=True)
-    compiled = jitted.lower(shapes, operand_sets).compile()
-    results = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+    compiled = jitted.lower(shapes, sets_like).compile()
 
-    def burst() -> float:
-        nonlocal results
-        start = time.perf_counter()
-        for _ in range(LOOPS_PER_BURST):
-            results = compiled(results, operand_sets)
-        jax.block_until_ready(results[-1])
-        return (time.perf_counter() - start) / (LOOPS_PER_BURST * trips * len(operand_sets))
+    def burst_over(operand_sets: OperandSets) -> Burst:
+        results = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
-    return burst
+        def burst() -> float:
+            nonlocal results
+            start = time.perf_counter()
+            for _ in range(LOOPS_PER_BURST):
+                results = compiled(results, operand_sets)
+            jax.block_until_ready(results[-1])
+            return (time.perf_counter() - start) / (LOOPS_PER_BURST * trips * len(operand_sets))
+
+        return burst
+
+    return burst_over
+
+
+def jax_burst(fn: Callable[..., Any], operand_sets: OperandSets, expected_seconds: float) -> Burst:
+    """Compiles the loop and gives it its operands."""
+    return compile_loop(fn, operand_sets, expected_seconds)(operand_sets)
 
 
 def time_interleaved(bursts: Mapping[str, Burst], rounds: int = 5) -> dict[str, Timing]:
