@@ -1,0 +1,75 @@
+"""What a row of a suite multiplies, and who takes part."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax.numpy as jnp
+
+# "f32" is true f32. The last two are f32 too, multiplied with the precision they name.
+DTYPES = {
+    "f16": jnp.float16,
+    "bf16": jnp.bfloat16,
+    "f32": jnp.float32,
+    "tf32": jnp.float32,
+    "3xtf32": jnp.float32,
+}
+LAYOUTS = "nn", "nt", "tn", "tt"
+# A case with a bias is ALPHA * a @ b + BETA * bias.
+ALPHA, BETA = 0.5, 2.0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A way to run jax_nuvec."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+    """In place of the case's, to ask for another precision."""
+    is_tuned: bool = False
+
+
+OURS = Variant("ours")
+TUNED = Variant("ours-tuned", is_tuned=True)
+
+
+@dataclass(frozen=True)
+class Case:
+    dtype: str
+    m: int
+    n: int
+    k: int
+    layout: str = "nn"
+    """Of a and b: "t" for an operand that is stored transposed."""
+    batch: int = 1
+    has_bias: bool = False
+    data: str = "normal"
+    is_timed: bool = True
+    variants: tuple[Variant, ...] = (OURS,)
+    peers: tuple[str, ...] = ("xla", "cublas")
+
+    @property
+    def name(self) -> str:
+        words = [self.dtype, f"{self.m}x{self.n}x{self.k}", self.layout]
+        if self.batch > 1:
+            words.insert(1, f"{self.batch} ×")
+        if self.has_bias:
+            words.append("+bias")
+        if self.data != "normal":
+            words.append(self.data)
+        return " ".join(words)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def bytes_moved(self) -> int:
+        elements = self.m * self.k + self.k * self.n + self.m * self.n + self.has_bias * self.n
+        return self.batch * elements * jnp.dtype(DTYPES[self.dtype]).itemsize
+
+    def shrunk(self, factor: int) -> "Case":
+        sizes = self.batch, self.m, self.n, self.k
+        batch, m, n, k = (math.ceil(size / factor) for size in sizes)
+        return replace(self, batch=batch, m=m, n=n, k=k)

@@ -1,0 +1,116 @@
+"""The ways to compute a case: ours, and XLA's."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_nuvec as nv
+from benchmarks.case import ALPHA, BETA, Case, Variant
+from benchmarks.operands import Operands, transposed_by
+from jax_nuvec import timing
+from jax_nuvec.machine import on_gpu
+
+Product = Callable[..., jax.Array]
+
+_PRECISIONS: dict[str, lax.PrecisionLike] = {
+    "f16": lax.Precision.DEFAULT,
+    "bf16": lax.Precision.DEFAULT,
+    "f32": lax.Precision.HIGHEST,
+    "tf32": lax.Precision.DEFAULT,
+    "3xtf32": lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
+    "6xbf16": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
+}
+XLA_PEERS = "xla-plain", "xla-3xtf32", "xla-6xbf16", "xla-tf32", "xla-sum"
+# XLA's presets are for tensor cores, and multiply-and-sum for matrices smaller than their tiles.
+_LARGEST_TINY_SIZE = 32
+
+
+class Contender(Protocol):
+    def compile(self, operands: Operands) -> None:
+        """May run in any thread."""
+
+    def bind(self, operands: Operands) -> Callable[[], Any]:
+        """A function that starts one call."""
+
+    def wait(self, result: Any) -> Any: ...
+
+    def to_host(self, result: Any) -> np.ndarray: ...
+
+    def compile_loop(
+        self, sets_like: list[Operands], expected_seconds: float
+    ) -> Callable[[timing.OperandSets], timing.Burst]:
+        """May run in any thread; the function that it returns is for the main one."""
+
+
+class JaxContender:
+    def __init__(self, product: Product) -> None:
+        self.product = product
+        self._compiled: Callable[..., jax.Array] | None = None
+
+    def compile(self, operands: Operands) -> None:
+        # A new function each time, so that none of JAX's caches knows it.
+        self._compiled = jax.jit(lambda *args: self.product(*args)).lower(*operands).compile()
+
+    def bind(self, operands: Operands) -> Callable[[], jax.Array]:
+        assert self._compiled is not None
+        return functools.partial(self._compiled, *operands)
+
+    def wait(self, result: jax.Array) -> jax.Array:
+        return result.block_until_ready()
+
+    def to_host(self, result: jax.Array) -> np.ndarray:
+        return np.asarray(result)
+
+    def compile_loop(
+        self, sets_like: list[Operands], expected_seconds: float
+    ) -> Callable[[timing.OperandSets], timing.Burst]:
+        return timing.compile_loop(self.product, sets_like, expected_seconds)
+
+
+def _dimension_numbers(case: Case) -> lax.DotDimensionNumbers:
+    batch = (0,) if case.batch > 1 else ()
+    a_axis, b_axis = int(case.layout[0] == "n"), int(case.layout[1] == "t")
+    return ((len(batch) + a_axis,), (len(batch) + b_axis,)), (batch, batch)
+
+
+def our_product(case: Case, variant: Variant) -> Product:
+    precision = _PRECISIONS[variant.dtype or case.dtype]
+
+    def product(a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        with nv.options(strict=True, **variant.options):
+            if bias is None:
+                return nv.dot_general(a, b, _dimension_numbers(case), precision)
+            a, b = transposed_by(case.layout, a, b)
+            return nv.gemm(a, b, bias, alpha=ALPHA, beta=BETA, precision=precision)
+
+    return product
+
+
+def _xla_product(case: Case, dtype: str) -> Product:
+    def product(a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        total = lax.dot_general(a, b, _dimension_numbers(case), _PRECISIONS[dtype])
+        return total if bias is None else ALPHA * total + BETA * bias
+
+    return product
+
+
+def _multiply_and_sum(layout: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    left, right = transposed_by(layout, a.astype(jnp.float32), b.astype(jnp.float32))
+    return (left[..., :, :, None] * right[..., None, :, :]).sum(-2).astype(a.dtype)
+
+
+def xla_peers(case: Case) -> Iterator[tuple[str, str, Product]]:
+    """The name, arithmetic and function of each way that suits the case."""
+    dtype = "f32" if case.dtype == "3xtf32" else case.dtype
+    yield "xla-plain", dtype, _xla_product(case, dtype)
+    if max(case.m, case.n, case.k) <= _LARGEST_TINY_SIZE and case.batch > 1:
+        yield "xla-sum", dtype, functools.partial(_multiply_and_sum, case.layout)
+    elif dtype == "f32" and on_gpu() and min(case.m, case.n, case.k) > _LARGEST_TINY_SIZE:
+        # One TF32 product is no rival to true f32, so only its error is shown.
+        for preset in "3xtf32", "6xbf16", *([] if case.is_timed else ["tf32"]):
+            yield f"xla-{preset}", preset, _xla_product(case, preset)

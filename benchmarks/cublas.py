@@ -1,0 +1,99 @@
+"""cuBLAS as PyTorch calls it, on JAX's own buffers. Importing this imports PyTorch."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from benchmarks.case import ALPHA, BETA, Case
+from benchmarks.operands import Operands, transposed_by
+from jax_nuvec import timing
+from jax_nuvec.machine import on_gpu
+
+
+def version() -> str:
+    return str(torch.__version__)
+
+
+def reaches_the_gpu() -> bool:
+    return bool(torch.cuda.is_available())
+
+
+@functools.cache
+def _capture_stream() -> Any:
+    return torch.cuda.Stream()
+
+
+def _synchronize() -> None:
+    if on_gpu():
+        torch.cuda.synchronize()
+
+
+def _captured(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    """A function that makes all the calls: on a GPU, by replaying a CUDA graph of them."""
+    if not on_gpu():
+        return lambda: [call() for call in calls]
+    # cuBLAS sets up a workspace for each stream, which must happen before the capture.
+    with torch.cuda.stream(_capture_stream()):
+        calls[0]()
+    _synchronize()
+    graph = torch.cuda.CUDAGraph()
+    # In the default mode, a CUDA call from one of JAX's threads would spoil the capture.
+    with torch.cuda.graph(graph, stream=_capture_stream(), capture_error_mode="thread_local"):
+        results = [call() for call in calls]
+
+    def replay() -> list[Any]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+class TorchContender:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    def compile(self, operands: Operands) -> None:
+        pass
+
+    def bind(self, operands: Sequence[jax.Array]) -> Callable[[], Any]:
+        a, b, *bias = map(torch.from_dlpack, jax.block_until_ready(operands))
+        a, b = transposed_by(self._case.layout, a, b)
+
+        def call() -> Any:
+            torch.backends.cuda.matmul.allow_tf32 = self._case.dtype == "tf32"
+            return torch.addmm(bias[0], a, b, alpha=ALPHA, beta=BETA) if bias else a @ b
+
+        return call
+
+    def wait(self, result: Any) -> None:
+        _synchronize()
+
+    def to_host(self, result: Any) -> np.ndarray:
+        return result.cpu().float().numpy()
+
+    def compile_loop(
+        self, sets_like: list[Operands], expected_seconds: float
+    ) -> Callable[[timing.OperandSets], timing.Burst]:
+        return self._burst_over
+
+    def _burst_over(self, operand_sets: timing.OperandSets) -> timing.Burst:
+        calls = [self.bind(operands) for operands in operand_sets]
+        replay, replays = _captured(calls), 1
+
+        def burst() -> float:
+            nonlocal replays
+            start = time.perf_counter()
+            for _ in range(replays):
+                replay()
+            _synchronize()
+            replay_seconds = (time.perf_counter() - start) / replays
+            replays = max(1, round(timing.BURST_SECONDS / replay_seconds))
+            # The graph holds only addresses: `calls` keeps the operands alive.
+            return replay_seconds / len(calls)
+
+        return burst

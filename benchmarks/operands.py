@@ -1,0 +1,74 @@
+"""Draws a case's operands on the device, and computes its float64 reference."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.case import ALPHA, BETA, DTYPES, Case
+from jax_nuvec.verification import Reference
+
+Operands = tuple[jax.Array, ...]
+Pair = tuple[jax.Array, jax.Array]
+
+
+def _heavy_tailed(x: jax.Array) -> jax.Array:
+    """Log-normal magnitudes, as gradients have."""
+    return jnp.sign(jnp.flip(x)) * jnp.exp(2 * x)
+
+
+def _badly_scaled(a: jax.Array, b: jax.Array) -> Pair:
+    """The product is that of normal data, but no scale suits a whole row or column."""
+    exponents = np.random.default_rng(0).integers(-20, 21, a.shape[-1])
+    scales = np.ldexp(np.float32(1), exponents)
+    return a * scales, b * (1 / scales)[:, None]
+
+
+def _in_every_row(value: float, a: jax.Array, b: jax.Array) -> Pair:
+    return jnp.where(a == a.max(-1, keepdims=True), value, a), b
+
+
+# Each turns normal a[M, K] and b[K, N] into its kind of data.
+DISTRIBUTIONS: dict[str, Callable[[jax.Array, jax.Array], Pair]] = {
+    "normal": lambda a, b: (a, b),
+    "positive": lambda a, b: (abs(a), abs(b)),
+    "softmax": lambda a, b: (jax.nn.softmax(a), b),
+    "peaked-softmax": lambda a, b: (jax.nn.softmax(10 * a), b),
+    "heavy-tailed": lambda a, b: (_heavy_tailed(a), _heavy_tailed(b)),
+    "triangular": lambda a, b: (jnp.tril(a), jnp.tril(b)),
+    "badly-scaled": _badly_scaled,
+    "one-inf": lambda a, b: (a.at[..., 0, 0].set(jnp.inf), b),
+    "inf-rows": functools.partial(_in_every_row, jnp.inf),
+    "nan-rows": functools.partial(_in_every_row, jnp.nan),
+}
+
+
+def transposed_by(layout: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """From how operands are multiplied to how they are stored, or back; in any array library."""
+    return (
+        a.swapaxes(-1, -2) if layout[0] == "t" else a,
+        b.swapaxes(-1, -2) if layout[1] == "t" else b,
+    )
+
+
+def drawer(case: Case) -> Callable[[int], Operands]:
+    """A function from a seed to the operands, as they are stored."""
+    batch = (case.batch,) if case.batch > 1 else ()
+    shapes = (*batch, case.m, case.k), (*batch, case.k, case.n), (case.n,)
+
+    @jax.jit
+    def draw(seed: int) -> Operands:
+        a, b, bias = map(jax.random.normal, jax.random.split(jax.random.key(seed), 3), shapes)
+        pair = transposed_by(case.layout, *DISTRIBUTIONS[case.data](a, b))
+        return tuple(x.astype(DTYPES[case.dtype]) for x in (*pair, *[bias] * case.has_bias))
+
+    return draw
+
+
+def reference_for(case: Case, operands: Operands) -> Reference:
+    a, b, *bias = map(np.asarray, operands)
+    a, b = transposed_by(case.layout, a, b)
+    return Reference(a, b, BETA * bias[0].astype(np.float64), ALPHA) if bias else Reference(a, b)

@@ -1,0 +1,128 @@
+"""The table of cases."""
+
+import itertools
+import random
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.case import LAYOUTS, OURS, Case, Variant
+from benchmarks.operands import DISTRIBUTIONS
+
+DEFAULT_SUITES = "f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched"
+
+_RANDOM_SHAPES, _LARGEST_RANDOM_SIZE = 40, 16384
+_CUBLAS = ("cublas",)
+
+
+def _cube(dtype: str, size: int, layout: str = "nn", **rest: Any) -> Case:
+    return Case(dtype, size, size, size, layout, **rest)
+
+
+def _accuracy() -> list[Case]:
+    variants = OURS, Variant("ours-3xtf32", dtype="3xtf32")
+    # Only a large result pays for the pass that splits the operands into f16 parts.
+    results = (256, ("xla", "cublas")), (2048, _CUBLAS)
+    return [
+        Case("f32", size, size, k, data=data, is_timed=False, variants=variants, peers=peers)
+        for (size, peers), data, k in itertools.product(
+            results, ("normal", "positive"), (64, 256, 1024, 4096, 16384)
+        )
+    ]
+
+
+def _invariant() -> list[Case]:
+    variants = OURS, Variant("ours-invariant", {"batch_invariant": True})
+    cases = [
+        Case("bf16", 1, 4096, 4096),
+        Case("bf16", 16, 14336, 4096),
+        Case("bf16", 64, 4096, 14336),
+        Case("bf16", 256, 256, 32768),
+        _cube("bf16", 1024),
+        _cube("bf16", 4096),
+        Case("f32", 16, 4096, 4096),
+        _cube("f32", 4096),
+    ]
+    return [replace(case, variants=variants, peers=()) for case in cases]
+
+
+def _ampere() -> list[Case]:
+    targets = (Variant(f"ours-{target}", {"target": target}) for target in ("sm_80", "sm_86"))
+    variants = OURS, *targets
+    return [_cube(dtype, 4096, variants=variants, peers=()) for dtype in ("bf16", "tf32", "f32")]
+
+
+def _tiny() -> list[Case]:
+    batches = {3: 2**20, 4: 2**20, 16: 2**16, 32: 2**14}
+    return [
+        *(_cube(dtype, size, batch=batches[size]) for dtype in ("f32", "bf16") for size in batches),
+        Case("bf16", 8192, 1, 8192, "nn"),
+        Case("bf16", 8192, 1, 8192, "tn"),
+        Case("f32", 1, 1, 2**24),
+        Case("f32", 4095, 4097, 4099),
+    ]
+
+
+def _random(seed: int) -> list[Case]:
+    generator, cases = random.Random(seed), []
+    for dtype in ("f16", "bf16", "f32", "tf32") * (_RANDOM_SHAPES // 4):
+        m, n, k = (round(_LARGEST_RANDOM_SIZE ** generator.random()) for _ in range(3))
+        cases.append(Case(dtype, m, n, k, generator.choice(LAYOUTS), peers=("xla-plain",)))
+    return cases
+
+
+def suites(seed: int = 0) -> dict[str, list[Case]]:
+    """`seed` picks the shapes of the random suite."""
+    powers = 1024, 2048, 4096, 8192
+    return {
+        "f32": [
+            *(_cube("f32", size) for size in powers),
+            Case("f32", 8192, 3072, 768),
+            Case("f32", 256, 256, 65536, "tn"),
+        ],
+        "square": [*(_cube("bf16", size) for size in powers), _cube("f16", 4096)],
+        "tf32": [_cube("tf32", 4096), _cube("tf32", 4096, "nt")],
+        "layers": [
+            Case("bf16", 4096, 14336, 4096),
+            Case("bf16", 4096, 4096, 14336, "nt"),
+            Case("bf16", 4096, 6144, 8192, "tn"),
+            Case("bf16", 8192, 2304, 768),
+            Case("bf16", 512, 4096, 4096),
+        ],
+        "decode": [
+            Case("bf16", 1, 4096, 4096),
+            Case("bf16", 16, 4096, 4096),
+            Case("bf16", 16, 14336, 4096),
+            Case("bf16", 64, 4096, 14336),
+            Case("bf16", 128, 6144, 4096),
+        ],
+        "split-k": [
+            Case("bf16", size, size, k, has_bias=True)
+            for size, k in ((128, 65536), (256, 32768), (512, 16384), (1024, 16384))
+        ],
+        "odd": [
+            Case("bf16", 4095, 4097, 4099),
+            Case("bf16", 4096, 50257, 768),
+            _cube("bf16", 3000),
+        ],
+        "batched": [
+            Case("bf16", 1024, 1024, 128, "nt", batch=64),
+            _cube("bf16", 256, batch=512),
+            _cube("f32", 64, batch=4096),
+            _cube("f32", 8, batch=262144),
+        ],
+        "f32-layouts": [
+            _cube("f32", size, layout, peers=_CUBLAS)
+            for size, layout in itertools.product((4096, 8192), LAYOUTS[1:])
+        ],
+        "3xtf32": [_cube("3xtf32", 4096, peers=_CUBLAS)],
+        "f32-data": [_cube("f32", 4096, data=data, peers=_CUBLAS) for data in DISTRIBUTIONS],
+        "accuracy": _accuracy(),
+        "sizes": [
+            _cube(dtype, size)
+            for dtype, size in itertools.product(("f16", "bf16", "f32"), range(1024, 8193, 1024))
+        ],
+        "invariant": _invariant(),
+        "ampere": _ampere(),
+        "tiny": _tiny(),
+        "random": _random(seed),
+    }

@@ -1,0 +1,186 @@
+"""Turns recorded lines into tables, for the terminal or as Markdown."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+
+Line = dict[str, Any]
+
+_TEXT_HEADINGS = "case", "plan", "method", "fastest"
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[dict[str, str]]
+    notes: list[str]
+
+    @property
+    def headings(self) -> list[str]:
+        """Without the columns that no row fills."""
+        named = dict.fromkeys(heading for row in self.rows for heading in row)
+        return [heading for heading in named if any(row.get(heading) for row in self.rows)]
+
+    @property
+    def cells(self) -> list[list[str]]:
+        headings = self.headings
+        return [[row.get(heading, "") for heading in headings] for row in self.rows]
+
+
+def failures(line: Line) -> Iterator[str]:
+    for name, findings in {"the case": line, **line["contenders"]}.items():
+        for kind in "failure", "breach":
+            if kind in findings:
+                yield f"FAILED {line['case']}, {name}: {' '.join(findings[kind].split())}"
+
+
+def _fastest(line: Line, prefix: str) -> tuple[str, dict[str, Any]]:
+    timed = [
+        (name, findings)
+        for name, findings in line["contenders"].items()
+        if name.startswith(prefix) and "ms" in findings
+    ]
+    return min(timed, key=lambda pair: pair[1]["ms"], default=("", {}))
+
+
+def _rivals(line: Line, name: str) -> dict[str, dict[str, Any]]:
+    """Whom a variant of ours is compared with."""
+    rivals = {"JAX": _fastest(line, "xla")[1], "cuBLAS": _fastest(line, "cublas")[1]}
+    return rivals | {"ours": {} if name == "ours" else line["contenders"]["ours"]}
+
+
+def _ratios(line: Line, name: str) -> dict[str, float]:
+    """Each rival's time over the variant's."""
+    own = line["contenders"].get(name, {})
+    rivals = _rivals(line, name).items()
+    return {rival: its["ms"] / own["ms"] for rival, its in rivals if "ms" in its and "ms" in own}
+
+
+def _cell(findings: dict[str, Any], key: str, show: Callable[[Any], str]) -> str:
+    return show(findings[key]) if key in findings else ""
+
+
+def _microseconds(findings: dict[str, Any]) -> str:
+    return _cell(findings, "ms", lambda ms: f"{ms * 1e3:.1f}")
+
+
+def _error(findings: dict[str, Any], kind: str = "frobenius") -> str:
+    if findings.get("errors", {}).get("misplaced"):
+        return "misplaced inf or NaN"
+    return _cell(findings, "errors", lambda errors: f"{errors[kind]:.1e}")
+
+
+def _plan(findings: dict[str, Any]) -> str:
+    tile = "x".join(map(str, findings.get("tile") or ()))
+    split = f"/{findings['split_k']}" if findings.get("split_k", 1) > 1 else ""
+    method = None if findings.get("method") == "native" else findings.get("method")
+    return " ".join(filter(None, (findings.get("kernel"), method, tile + split)))
+
+
+def _speed_row(line: Line, name: str) -> dict[str, str]:
+    own, rivals, ratios = line["contenders"][name], _rivals(line, name), _ratios(line, name)
+    is_memory = line["is_bound_by_memory"]
+    row = {
+        "case": line["case"] + ("" if name == "ours" else f", {name.removeprefix('ours-')}"),
+        "plan": _plan(own),
+        "µs": _microseconds(own),
+        "spread": _cell(own, "spread", "{:.0%}".format),
+        "TFLOP/s": "" if is_memory else _cell(own, "tflop_per_s", "{:.1f}".format),
+        "GB/s": _cell(own, "gb_per_s", "{:.0f}".format) if is_memory else "",
+        "error": _error(own),
+        "× ours": _cell(ratios, "ours", "{:.2f}".format),
+    }
+    for rival in "JAX", "cuBLAS":
+        row[f"{rival} µs"] = _microseconds(rivals[rival])
+        row[f"× {rival}"] = _cell(ratios, rival, "{:.2f}".format)
+        # In the other dtypes, rounding gives everyone much the same error.
+        is_true_f32 = line["dtype"] in ("f32", "3xtf32")
+        row[f"{rival} error"] = _error(rivals[rival]) if is_true_f32 else ""
+        if rival == "JAX":
+            row["fastest"] = _fastest(line, "xla")[0].removeprefix("xla-").replace("plain", "")
+    return row
+
+
+def _ours(lines: Sequence[Line]) -> list[tuple[Line, str]]:
+    return [(line, name) for line in lines for name in line["contenders"] if name[:4] == "ours"]
+
+
+def _summaries(lines: Sequence[Line]) -> Iterator[str]:
+    ratios: dict[tuple[str, str], list[tuple[float, str]]] = {}
+    for line, name in _ours(lines):
+        for rival, ratio in _ratios(line, name).items():
+            ratios.setdefault((name, rival), []).append((ratio, line["case"]))
+    for (name, rival), rows in ratios.items():
+        if len({case for _, case in rows}) > 1:
+            mean, (worst, case) = statistics.geometric_mean(r for r, _ in rows), min(rows)
+            yield f"{name}: {mean:.2f}× {rival} in geometric mean; worst {worst:.2f}× ({case})."
+
+
+def _accuracy_tables(suite: str, lines: Sequence[Line]) -> Iterator[Table]:
+    kinds = {"frobenius": "relative Frobenius error", "worst": "worst element over abs(a) @ abs(b)"}
+    for kind, title in kinds.items():
+        rows = [
+            {"case": line["case"], "method": line["contenders"]["ours"].get("method") or ""}
+            | {name: _error(findings, kind) for name, findings in line["contenders"].items()}
+            for line in lines
+        ]
+        yield Table(f"{suite}: {title}", rows, [])
+
+
+def _first_call_table(lines: Sequence[Line]) -> Table:
+    samples: dict[tuple[str, str], list[float]] = {}
+    caches = {"first_call_s": "nothing cached", "cached_first_call_s": "kernels on disk"}
+    for line in lines:
+        for name, findings in line["contenders"].items():
+            for key in filter(findings.__contains__, caches):
+                samples.setdefault((name, caches[key]), []).append(findings[key])
+    rows = [
+        {
+            "case": ", ".join(label),
+            "median s": f"{statistics.median(seconds):.2f}",
+            "longest s": f"{max(seconds):.2f}",
+        }
+        for label, seconds in samples.items()
+    ]
+    return Table("first calls", rows, [])
+
+
+def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
+    for suite in dict.fromkeys(line["suite"] for line in lines):
+        own = [line for line in lines if line["suite"] == suite]
+        if own[0]["is_timed"]:
+            rows = [_speed_row(line, name) for line, name in _ours(own)]
+            yield Table(suite, rows, list(_summaries(own)))
+        else:
+            yield from _accuracy_tables(suite, own)
+    if (first_calls := _first_call_table(lines)).rows:
+        yield first_calls
+
+
+def progress_line(line: Line) -> str:
+    ours, ratios = line["contenders"]["ours"], _ratios(line, "ours")
+    figures = [f"{_microseconds(ours)} µs" if "ms" in ours else _error(ours)]
+    figures += [f"{ratio:.2f}× {rival}" for rival, ratio in ratios.items()]
+    return f"{line['case']}: {', '.join(figures)}"
+
+
+def show(table: Table, console: Console) -> None:
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for heading in table.headings:
+        grid.add_column(
+            heading, justify="left" if heading in _TEXT_HEADINGS else "right", overflow="fold"
+        )
+    for cells in table.cells:
+        grid.add_row(*cells)
+    console.print(f"\n{table.title}", style="bold")
+    console.print(grid, *table.notes, sep="\n")
+
+
+def as_markdown(table: Table) -> str:
+    rules = ["---" if heading in _TEXT_HEADINGS else "--:" for heading in table.headings]
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in (table.headings, rules, *table.cells))
+    notes = "\n".join(f"- {note}" for note in table.notes)
+    return "\n\n".join(filter(None, (f"### {table.title}", grid, notes)))

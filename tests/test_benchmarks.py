@@ -1,0 +1,212 @@
+import json
+import os
+import sys
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import benchmarks
+import jax_nuvec as nv
+from benchmarks import expectations, tables, trial
+from benchmarks.__main__ import main
+from benchmarks.case import LAYOUTS, Case
+from benchmarks.operands import DISTRIBUTIONS
+from benchmarks.runner import Settings, run_cases
+from benchmarks.suites import DEFAULT_SUITES, suites
+from jax_nuvec.verification import Errors, Reference
+
+QUICK = ["--rounds", "1", "--peers", "xla-plain"]
+TWO_CASES = ["tf32", "--shrink", "128", *QUICK]
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "lines.jsonl"
+
+
+def run(output, *words):
+    status = main([*words, "--output", str(output)])
+    machine, *lines = map(json.loads, output.read_text().splitlines())
+    assert machine["machine"]["device"]
+    return status, lines
+
+
+def errors_of(case):
+    (line,) = run_cases([("test", replace(case, is_timed=False))], Settings(2, 1, "none"))
+    assert not list(tables.failures(line))
+    return {name: Errors(**findings["errors"]) for name, findings in line["contenders"].items()}
+
+
+def test_a_run_records_every_case_and_can_be_reported(output, capsys):
+    status, lines = run(output, *TWO_CASES, "--first-calls", "all")
+    assert status == 0
+    assert [line["case"] for line in lines] == ["tf32 32x32x32 nn", "tf32 32x32x32 nt"]
+    ours, xla = (lines[0]["contenders"][name] for name in ("ours", "xla-plain"))
+    assert ours["tflop_per_s"] == pytest.approx(2 * 32**3 / ours["ms"] / 1e9)
+    assert ours["gb_per_s"] == pytest.approx(3 * 4 * 32**2 / ours["ms"] / 1e6)
+    assert min(ours["first_call_s"], ours["cached_first_call_s"], xla["first_call_s"]) > 0
+    assert ours["kernel"]
+    assert "× JAX in geometric mean" in capsys.readouterr().out
+
+    assert main(["report", str(output), str(output)]) == 0
+    assert capsys.readouterr().out.count("| tf32 32x32x32 nt |") == 1
+
+
+def test_ratios_are_against_the_fastest_way_in_jax():
+    def line(case, ours, plain, preset):
+        times = {"ours": ours, "xla-plain": plain, "xla-3xtf32": preset, "cublas": 8}
+        contenders = {name: {"ms": ms} for name, ms in times.items()}
+        flags = {"is_timed": True, "is_bound_by_memory": False}
+        return {"suite": "f32", "case": case, "dtype": "f32", "contenders": contenders, **flags}
+
+    (table,) = tables.tables_of([line("first", 1, 9, 8), line("second", 4, 2, 3)])
+    assert [(row["× JAX"], row["fastest"]) for row in table.rows] == [
+        ("8.00", "3xtf32"),
+        ("0.50", ""),
+    ]
+    assert table.notes == [
+        "ours: 2.00× JAX in geometric mean; worst 0.50× (second).",
+        "ours: 4.00× cuBLAS in geometric mean; worst 2.00× (second).",
+    ]
+
+
+def test_the_accuracy_suite_times_nothing(output, capsys):
+    status, (line,) = run(output, "accuracy", "--only", "256x256x64 nn pos", "--shrink", "4")
+    assert status == 0
+    assert {"ours", "ours-3xtf32", "xla-plain"} <= set(line["contenders"])
+    assert all("ms" not in findings for findings in line["contenders"].values())
+    assert "relative Frobenius error" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("product", "complaint"),
+    [(lambda a, b: a @ b * 1.01, "out of tolerance"), (lambda a, b: 1 / 0, "ZeroDivisionError")],
+)
+def test_a_bad_contender_fails_the_run_and_loses_no_other_row(
+    product, complaint, output, monkeypatch, capsys
+):
+    def spoilt(case, variant, honest=trial.our_product):
+        if case.layout == "nn":
+            return lambda a, b: product(a, b) + 0 * honest(case, variant)(a, b)
+        return honest(case, variant)
+
+    monkeypatch.setattr(trial, "our_product", spoilt)
+    status, (first, second) = run(output, *TWO_CASES, "--first-calls", "none")
+    assert status == 1
+    assert f"FAILED tf32 32x32x32 nn, ours: {complaint}" in capsys.readouterr().out
+    assert "ms" in first["contenders"]["xla-plain"]
+    assert "ms" in second["contenders"]["ours"]
+
+
+def test_only_the_tuned_contender_sees_tunings(output, monkeypatch):
+    files = {"ours": set(), "ours-tuned": set(), "autotune": set()}
+
+    def watched(case, variant, honest=trial.our_product):
+        def product(*operands):
+            files[variant.name].add(os.environ["NUVEC_TUNINGS"])
+            return honest(case, variant)(*operands)
+
+        return product
+
+    def autotune(_):
+        return lambda *_: files["autotune"].add(os.environ["NUVEC_TUNINGS"])
+
+    monkeypatch.setenv("NUVEC_TUNINGS", "mine.json")
+    monkeypatch.setattr(trial, "our_product", watched)
+    monkeypatch.setattr(nv, "autotune", autotune, raising=False)
+    assert run(output, *TWO_CASES, "--only", "nt", "--autotune")[0] == 0
+    assert files["autotune"] == files["ours-tuned"]
+    assert len({*files["ours"], *files["ours-tuned"], "mine.json"}) == 3
+    assert os.environ["NUVEC_TUNINGS"] == "mine.json"
+
+
+def test_a_sweep_skips_impossible_tiles(output, capsys):
+    status, (line,) = run(output, "sweep", "128x128x64", "--tiles", "128x128x64", "7x7x7", *QUICK)
+    assert status == 0
+    assert list(line["contenders"]) == ["ours", "ours-128x128x64", "xla-plain"]
+    assert "cannot run bf16 128x128x64 nn: 7x7x7" in capsys.readouterr().out
+
+
+SHAPES = [
+    *(Case("f32", 5, 6, 7, layout, batch=3) for layout in LAYOUTS),
+    Case("bf16", 9, 10, 33, has_bias=True),
+]
+
+
+@pytest.mark.parametrize("case", SHAPES, ids=lambda case: case.name)
+@pytest.mark.parametrize("peer", ["xla", "cublas"])
+def test_peers_compute_the_same_product(case, peer):
+    if peer == "cublas":
+        pytest.importorskip("torch")
+    errors = errors_of(replace(case, peers=(peer,)))
+    assert len(errors) > 1
+    assert all(error.worst < (1e-6 if case.dtype == "f32" else 1e-2) for error in errors.values())
+
+
+@pytest.mark.parametrize("data", DISTRIBUTIONS)
+def test_every_kind_of_data_is_within_tolerance(data):
+    assert errors_of(Case("f32", 12, 10, 16, data=data, peers=()))["ours"].misplaced == 0
+
+
+def test_the_sample_has_the_first_and_the_last_row_and_matrix():
+    a, b = np.ones((300, 200, 2), np.float32), np.ones((300, 2, 100), np.float32)
+    reference = Reference(a, b)
+    assert reference.errors(a @ b) == (0, 0, 0)
+    for corner in (0, 0, 0), (-1, -1, -1):
+        result = a @ b
+        result[corner] = 3
+        assert reference.errors(result).worst == 0.5
+        result[corner] = np.nan
+        assert reference.errors(result).misplaced == 1
+
+
+def test_underflow_is_no_error():
+    a = jnp.full((1, 1), 1e-3, jnp.float16)
+    assert Reference(a, a).errors(a * a).worst <= 2**-11
+
+
+def test_true_f32_is_held_to_its_promise():
+    case = Case("f32", 64, 64, 16384)
+    assert expectations.breach(case, Errors(3e-7, 2**-19, 0), True) is None
+    for errors in Errors(5e-7, 0, 0), Errors(0, 2**-17, 0), Errors(0, 0, 1):
+        assert expectations.breach(case, errors, True)
+
+
+def test_loops_are_sized_by_measurement_unless_the_host_may_hide_the_speed():
+    case = Case("bf16", 1024, 1024, 1024)
+    assert 5e-6 < expectations.expected_seconds(case, "bf16", 40e-6) < 8e-6
+    assert expectations.expected_seconds(case, "bf16", 1e-3) == 1e-3
+
+
+def test_the_table_of_cases():
+    table = suites()
+    assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 34
+    assert all(len({case.name for case in cases}) == len(cases) for cases in table.values())
+    assert len(table["random"]) == 40
+    assert suites(0)["random"] == table["random"] != suites(1)["random"]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["squares"], "unknown suite 'squares': choose among f32, square"),
+        (["--peers", "xla,mkl"], "unknown peer 'mkl'"),
+        (["--peers", "cublas"], "The cublas peer needs PyTorch"),
+        (["--rounds", "0"], "must be a positive integer; got '0'"),
+        (["--only", "[/f64]"], "has '[/f64]' in its name"),
+        (["--output", "missing/lines.jsonl", *QUICK], "Cannot write to missing/lines.jsonl"),
+        (["sweep", "64x64"], "three positive integers"),
+        (["sweep", "64x64x64", "--tiles", "7x7x7"], "No tile is left"),
+        (["report", "missing.jsonl"], "Cannot read missing.jsonl"),
+        (["report", __file__], "does not hold the lines"),
+    ],
+)
+def test_bad_arguments_are_explained(words, complaint, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(benchmarks, "cublas", raising=False)
+    monkeypatch.setitem(sys.modules, "benchmarks.cublas", None)
+    with pytest.raises(SystemExit) as stop:
+        main(words)
+    assert complaint in f"{stop.value.code} {capsys.readouterr().err}"
