@@ -15,7 +15,7 @@ from jax_nuvec import timing
 from jax_nuvec.machine import describe_machine, machine_line, on_gpu
 from jax_nuvec.verification import Reference
 
-_GPU_SIZE, _CPU_SIZE = 4096, 256
+_GPU_SIZE, _CPU_SIZE = 4096, 512
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -66,6 +66,8 @@ def compile_loop(
 ) -> Callable[[OperandSets], Burst]:
     """Compiles a loop whose body calls `fn` on every operand set. It reads only their shapes."""
     trips, call = trips_per_loop(len(sets_like), expected_seconds), jax.jit(fn)
+    if jax.default_backend() == "cpu":
+        trips = 1  # There XLA hoists the calls out of the loop despite the barrier.
 
     def loop(results: list[Any], sets: OperandSets) -> list[Any]:
         def body(trip: jax.Array, _: list[Any]) -> list[Any]:
