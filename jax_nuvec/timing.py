@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ _COLD_BYTES = 200e6
 _MOST_SETS = 256
 _QUEUED_CALLS = 16
 
+Name = TypeVar("Name")
 OperandSets = Sequence[Sequence[jax.Array]]
 Burst = Callable[[], float]
 """Runs for about BURST_SECONDS, and returns the seconds that one call took."""
@@ -37,8 +38,8 @@ def sets_needed(bytes_per_call: int, expected_seconds: float) -> int:
     return min(math.ceil(needed), _MOST_SETS)
 
 
-def trips_per_loop(calls_per_trip: int, expected_seconds: float) -> int:
-    return max(1, round(BURST_SECONDS / LOOPS_PER_BURST / (calls_per_trip * expected_seconds)))
+def trips_per_loop(calls_per_trip: int, expected_seconds: float, burst_seconds: float = BURST_SECONDS) -> int:
+    return max(1, round(burst_seconds / LOOPS_PER_BURST / (calls_per_trip * expected_seconds)))
 
 
 def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1) -> float:
@@ -62,10 +63,10 @@ def queued_seconds(
 
 
 def compile_loop(
-    fn: Callable[..., Any], sets_like: Sequence[Sequence[Any]], expected_seconds: float
+    fn: Callable[..., Any], sets_like: Sequence[Sequence[Any]], expected_seconds: float, burst_seconds: float = BURST_SECONDS
 ) -> Callable[[OperandSets], Burst]:
     """Compiles a loop whose body calls `fn` on every operand set. It reads only their shapes."""
-    trips, call = trips_per_loop(len(sets_like), expected_seconds), jax.jit(fn)
+    trips, call = trips_per_loop(len(sets_like), expected_seconds, burst_seconds), jax.jit(fn)
     if jax.default_backend() == "cpu":
         trips = 1  # There XLA hoists the calls out of the loop despite the barrier.
 
@@ -102,14 +103,14 @@ def jax_burst(fn: Callable[..., Any], operand_sets: OperandSets, expected_second
     return compile_loop(fn, operand_sets, expected_seconds)(operand_sets)
 
 
-def time_interleaved(bursts: Mapping[str, Burst], rounds: int = 5) -> dict[str, Timing]:
+def time_interleaved(bursts: Mapping[Name, Burst], rounds: int = 5, pause_seconds: float = _PAUSE_SECONDS) -> dict[Name, Timing]:
     """Takes turns, so that every contender meets the same clocks and temperature."""
     for burst in bursts.values():
         burst()
-    samples: dict[str, list[float]] = {name: [] for name in bursts}
+    samples: dict[Name, list[float]] = {name: [] for name in bursts}
     for _ in range(rounds):
         for name, burst in bursts.items():
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(pause_seconds)
             samples[name].append(burst())
     medians = {name: statistics.median(times) for name, times in samples.items()}
     return {

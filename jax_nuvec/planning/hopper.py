@@ -37,7 +37,7 @@ _BARRIER_BYTES = 3 * 8
 # Rows of a band of tiles: about as tall as the tiles in flight are wide.
 _BAND_ROWS = 2048
 # What a consumer needs besides accumulators, fragments and held results.
-_ADDRESSING_REGISTERS = 40
+_ADDRESSING_REGISTERS = 32
 
 
 def legal_sizes(method: Method) -> tuple[range, range, range]:
@@ -160,7 +160,7 @@ class HopperPlan(KernelPlan):
             or not has_next_tile
         ):
             return 0
-        spare = self.spare_registers - 8 * (len(self.problem.inputs) + (not self.stores_by_tma))
+        spare = self.spare_registers - 8 * (1 + len(self.problem.inputs) + (not self.stores_by_tma))
         return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
 
     def demand(self) -> Demand:
