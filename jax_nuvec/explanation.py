@@ -21,7 +21,8 @@ def _cells(record: Record) -> tuple[str, ...]:
     if record.split_k > 1:
         notes.append(f"K in {record.split_k} parts")
     if record.workspace_bytes:
-        notes.append(f"{record.workspace_bytes / 1e6:.2g} MB of workspace")
+        megabytes = record.workspace_bytes / 1e6
+        notes.append(f"{megabytes:{',.0f' if megabytes >= 10 else '.2g'}} MB of workspace")
     return (
         str(record.batch),
         f"{record.m}×{record.n}×{record.k}",
@@ -66,7 +67,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
         def call(traced: dict[int, jax.Array]) -> Any:
-            args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+            merged = (traced.get(i, leaf) for i, leaf in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(structure, merged)
             return [
                 leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
             ]

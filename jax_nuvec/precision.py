@@ -1,7 +1,6 @@
 """Resolves a `precision` argument against JAX's setting and the environment."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -25,6 +24,8 @@ def resolve_precision(precision: lax.PrecisionLike) -> Precision:
     if precision is None:
         precision = jax.config.jax_default_matmul_precision or default
     spelling = tuple(precision) if isinstance(precision, list) else precision
-    if not isinstance(spelling, Hashable):
-        raise ValueError(f"precision must be one that lax.dot_general takes; got {precision!r}")
-    return _canonical(spelling)
+    try:
+        return _canonical(spelling)
+    except TypeError:
+        complaint = f"precision must be one that lax.dot_general takes; got {precision!r}"
+        raise ValueError(complaint) from None

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from jax_nuvec.precision import resolve_precision
 from jax_nuvec.primitives.contraction import Contraction
 from jax_nuvec.primitives.parameters import Epilogue, Product, sum_dtype
 from jax_nuvec.primitives.product import multiply
-from jax_nuvec.settings import current_options
+from jax_nuvec.settings import current_options, options
 
 Sharding = NamedSharding | PartitionSpec | None
+_OUTER = ((), ()), ((), ())
 
 
 def _as_array(function: str, name: str, value: Any) -> jax.Array:
@@ -36,7 +37,8 @@ def _describe(
     precision: lax.PrecisionLike,
     dtype: DTypeLike,
     out_sharding: Sharding,
-    epilogue: Epilogue = Epilogue(),
+    inputs: tuple[str, ...] = (),
+    weak_type: bool = False,
 ) -> Product:
     if isinstance(out_sharding, PartitionSpec):
         mesh = jax.sharding.get_abstract_mesh()
@@ -52,19 +54,21 @@ def _describe(
         resolve_precision(precision),
         jax.dtypes.canonicalize_dtype(dtype),
         out_sharding,
-        epilogue,
+        Epilogue(inputs),
         current_options(),
+        weak_type,
     )
 
 
-def _align(function: str, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array, Contraction]:
+def _align(function: str, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array, Contraction]:
     """Applies matmul's rules: a leading axis that broadcasts is dropped, never repeated."""
+    a, b = _as_array(function, "a", a), _as_array(function, "b", b)
     shapes = f"a has shape {a.shape} and b has shape {b.shape}"
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(f"{function} needs operands with at least one axis; {shapes}")
     if a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        axis = "second-to-last" if b.ndim > 1 else "only"
-        raise TypeError(f"{function}: a's last axis must match b's {axis} axis; {shapes}")
+        which = "second-to-last" if b.ndim > 1 else "only"
+        raise TypeError(f"{function}: a's last axis must match b's {which} axis; {shapes}")
     leading = max(a.ndim, b.ndim, 2) - 2
     m, n, k = leading, leading + 1, leading + 2
     a_axes = [*range(leading), m, k][-a.ndim :]
@@ -83,6 +87,45 @@ def _align(function: str, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Ar
     return a, b, Contraction(tuple(a_sizes), tuple(b_sizes), tuple(result))
 
 
+@functools.lru_cache(maxsize=1024)
+def _type_in_lax(
+    lhs: jax.ShapeDtypeStruct,
+    rhs: jax.ShapeDtypeStruct,
+    axes: lax.DotDimensionNumbers,
+    preferred_element_type: np.dtype | None,
+) -> jax.ShapeDtypeStruct:
+    """Raises where lax would."""
+    return jax.eval_shape(
+        lambda x, y: lax.dot_general(x, y, axes, None, preferred_element_type), lhs, rhs
+    )
+
+
+def _promote(
+    preferred_element_type: DTypeLike | None, a: jax.Array, b: jax.Array, *addends: jax.Array
+) -> tuple[jax.Array, jax.Array, np.dtype, bool]:
+    """Applies jax.numpy's promotion. Returns the operands, the result's dtype and if it is weak."""
+    if preferred_element_type is not None:
+        scalars = (jax.ShapeDtypeStruct((), x.dtype) for x in (a, b))
+        return a, b, _type_in_lax(*scalars, _OUTER, np.dtype(preferred_element_type)).dtype, False
+    dtype, weak_type = jax.dtypes.result_type(a, b, *addends, return_weak_type_flag=True)
+    if jax.typeof(a).weak_type != jax.typeof(b).weak_type:
+        a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    return a, b, dtype, weak_type
+
+
+def _contract(
+    contraction: Contraction,
+    a: jax.Array,
+    b: jax.Array,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: Sharding,
+) -> jax.Array:
+    a, b, dtype, weak_type = _promote(preferred_element_type, a, b)
+    product = _describe(contraction, precision, dtype, out_sharding, weak_type=weak_type)
+    return multiply(product, a, b)
+
+
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -92,30 +135,8 @@ def matmul(
     out_sharding: Sharding = None,
 ) -> jax.Array:
     """`jax.numpy.matmul`, except that f32 is true f32 unless `precision` asks for TF32."""
-    return _scaled_product(
-        "matmul", a, b, None, 1, 1, precision, preferred_element_type, out_sharding
-    )
-
-
-def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
-    c: ArrayLike | None = None,
-    *,
-    alpha: ArrayLike = 1.0,
-    beta: ArrayLike = 1.0,
-    precision: lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
-    out_sharding: Sharding = None,
-) -> jax.Array:
-    """`alpha * matmul(a, b) + beta * c` in one kernel, summed in f32 and rounded once.
-
-    `c` broadcasts, and promotes the result as it would in `jax.numpy`. `alpha` and `beta` are
-    scalars, may be traced, and do not promote. Where `beta` is 0, `c` is ignored, NaN or not.
-    """
-    return _scaled_product(
-        "gemm", a, b, c, alpha, beta, precision, preferred_element_type, out_sharding
-    )
+    a, b, contraction = _align("matmul", a, b)
+    return _contract(contraction, a, b, precision, preferred_element_type, out_sharding)
 
 
 def _is_constant(value: Any, constant: int) -> bool:
@@ -134,49 +155,72 @@ def _coefficient(name: str, value: ArrayLike, dtype: np.dtype) -> jax.Array:
     return scalar.astype(dtype)
 
 
-def _scaled_product(
-    function: str,
+def _epilogue_inputs(
+    wide: np.dtype, alpha: ArrayLike, beta: ArrayLike, c: jax.Array | None = None
+) -> dict[str, jax.Array]:
+    """Without those that constants make needless. `wide` is the sum's dtype."""
+    inputs = {
+        name: _coefficient(name, value, wide)
+        for name, value in {"alpha": alpha, "beta": beta}.items()
+        if not _is_constant(value, 1)
+    }
+    if c is None or _is_constant(beta, 0):
+        inputs.pop("beta", None)
+        return inputs
+    # A kernel widens narrower floats as it reads them.
+    return {**inputs, "c": c if c.dtype in (jnp.float16, jnp.bfloat16) else c.astype(wide)}
+
+
+def gemm(
     a: ArrayLike,
     b: ArrayLike,
-    c: ArrayLike | None,
-    alpha: ArrayLike,
-    beta: ArrayLike,
-    precision: lax.PrecisionLike,
-    preferred_element_type: DTypeLike | None,
-    out_sharding: Sharding,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Sharding = None,
 ) -> jax.Array:
-    a, b, contraction = _align(function, _as_array(function, "a", a), _as_array(function, "b", b))
-    c = None if c is None else _as_array(function, "c", c)
-    dtype = jnp.result_type(a, b) if c is None else jnp.result_type(a, b, c)
-    if preferred_element_type is not None:
-        dtype = np.dtype(preferred_element_type)
-    elif jax.typeof(a).weak_type != jax.typeof(b).weak_type:
-        a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    """`alpha * matmul(a, b) + beta * c` in one kernel, summed in f32 and rounded once.
 
-    shape = product_shape = contraction.result_shape(a.shape, b.shape)
-    wide = sum_dtype(a.dtype, b.dtype, jax.dtypes.canonicalize_dtype(dtype))
-    inputs = {} if _is_constant(alpha, 1) else {"alpha": _coefficient("alpha", alpha, wide)}
-    if c is not None:
-        try:
-            shape = jnp.broadcast_shapes(shape, c.shape)
-        except ValueError:
-            complaint = f"c of shape {c.shape} does not broadcast with the product's {shape}"
-            raise ValueError(f"gemm: {complaint}") from None
-        if not _is_constant(beta, 0):
-            inputs["c"] = c if jnp.issubdtype(c.dtype, jnp.floating) else c.astype(wide)
-            if not _is_constant(beta, 1):
-                inputs["beta"] = _coefficient("beta", beta, wide)
-
+    `c` broadcasts, and promotes the result as it would in `jax.numpy`. `alpha` and `beta` are
+    scalars, may be traced, and do not promote. Where `beta` is 0, `c` is ignored, NaN or not.
+    """
+    a, b, contraction = _align("gemm", a, b)
+    addends = [] if c is None else [_as_array("gemm", "c", c)]
+    a, b, dtype, weak_type = _promote(preferred_element_type, a, b, *addends)
+    wide = sum_dtype(a.dtype, b.dtype, dtype)
+    inputs = _epilogue_inputs(wide, alpha, beta, *addends)
     epilogue = Epilogue(tuple(inputs))
+
+    product_shape = contraction.result_shape(a.shape, b.shape)
+    try:
+        shape = jnp.broadcast_shapes(product_shape, *(x.shape for x in addends))
+    except ValueError:
+        shapes = f"c of shape {addends[0].shape} does not broadcast with the product's"
+        raise ValueError(f"gemm: {shapes} {product_shape}") from None
     if shape == product_shape:
-        product = _describe(contraction, precision, dtype, out_sharding, epilogue)
-        result = multiply(product, a, b, *inputs.values())
-    else:
-        # c is larger than the product, which is computed once and not for each copy.
-        total = multiply(_describe(contraction, precision, wide, None), a, b)
-        result = jnp.broadcast_to(epilogue.apply(total, *inputs.values()), shape).astype(dtype)
-        result = result if out_sharding is None else jax.reshard(result, out_sharding)
-    return result if preferred_element_type is None else result.astype(result.dtype)
+        product = _describe(contraction, precision, dtype, out_sharding, epilogue.inputs, weak_type)
+        return multiply(product, a, b, *inputs.values())
+    # c is larger than the product, which is computed once and not for each copy.
+    total = multiply(_describe(contraction, precision, wide, None), a, b)
+    result = jnp.broadcast_to(epilogue.apply(total, *inputs.values()), shape).astype(dtype)
+    return result if out_sharding is None else jax.reshard(result, out_sharding)
+
+
+def _read_dimension_numbers(given: Any) -> lax.DotDimensionNumbers:
+    def axes(side: Any) -> tuple[int, ...]:
+        return tuple(map(operator.index, np.atleast_1d(side)))
+
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = given
+        return (axes(lhs_summed), axes(rhs_summed)), (axes(lhs_batch), axes(rhs_batch))
+    except (TypeError, ValueError):
+        raise TypeError(
+            "dot_general: dimension_numbers must be ((lhs_contracting, rhs_contracting),"
+            f" (lhs_batch, rhs_batch)), each a sequence of axes; got {given!r}"
+        ) from None
 
 
 def dot_general(
@@ -190,40 +234,22 @@ def dot_general(
 ) -> jax.Array:
     """`jax.lax.dot_general`, except that f32 is true f32 unless `precision` asks for TF32."""
     lhs, rhs = _as_array("dot_general", "lhs", lhs), _as_array("dot_general", "rhs", rhs)
-    axes = tuple(
-        tuple(tuple(np.atleast_1d(side).tolist()) for side in pair) for pair in dimension_numbers
-    )
-    dtype = _checked_by_lax(
-        lhs.shape, lhs.dtype, rhs.shape, rhs.dtype, axes, preferred_element_type
-    )
-    contraction = Contraction.from_dimension_numbers(lhs.ndim, rhs.ndim, axes)
-    return multiply(_describe(contraction, precision, dtype, out_sharding), lhs, rhs)
-
-
-@functools.lru_cache(maxsize=1024)
-def _checked_by_lax(
-    lhs_shape: Sequence[int],
-    lhs_dtype: np.dtype,
-    rhs_shape: Sequence[int],
-    rhs_dtype: np.dtype,
-    axes: Any,
-    preferred_element_type: DTypeLike | None,
-) -> np.dtype:
-    """The result's dtype."""
-    lhs, rhs = (
-        jax.ShapeDtypeStruct(lhs_shape, lhs_dtype),
-        jax.ShapeDtypeStruct(rhs_shape, rhs_dtype),
+    axes = _read_dimension_numbers(dimension_numbers)
+    preferred = None if preferred_element_type is None else np.dtype(preferred_element_type)
+    types = (
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x in (lhs, rhs)
     )
     try:
-        product = jax.eval_shape(
-            lambda x, y: lax.dot_general(x, y, axes, None, preferred_element_type), lhs, rhs
-        )
+        result = _type_in_lax(*types, axes, preferred)
     except TypeError as error:
-        given = (
-            f"lhs has shape {lhs_shape}, rhs has shape {rhs_shape} and dimension_numbers is {axes}"
-        )
-        raise TypeError(f"{error} ({given})") from None
-    return product.dtype
+        shapes = f"lhs has shape {lhs.shape}, rhs has shape {rhs.shape}"
+        raise TypeError(f"{error} ({shapes} and dimension_numbers is {axes})") from None
+    contraction = Contraction.from_dimension_numbers(lhs.ndim, rhs.ndim, axes)
+    product = _describe(
+        contraction, precision, result.dtype, out_sharding, weak_type=result.weak_type
+    )
+    return multiply(product, lhs, rhs)
 
 
 def einsum(
@@ -237,13 +263,20 @@ def einsum(
     out_sharding: Sharding = None,
 ) -> jax.Array:
     """`jax.numpy.einsum`, except that f32 is true f32 unless `precision` asks for TF32."""
-    return jnp.einsum(
-        subscripts,
-        *operands,
-        out=out,
-        optimize=optimize,
-        precision=resolve_precision(precision),
-        preferred_element_type=preferred_element_type,
-        _dot_general=dot_general,
-        out_sharding=out_sharding,
-    )
+    if isinstance(subscripts, str) and len(operands) == 2 and out is None:
+        # One product can write its axes in any order, where jnp.einsum would transpose them after.
+        a, b = (_as_array("einsum", "each operand", x) for x in operands)
+        if contraction := Contraction.from_subscripts(subscripts, a.shape, b.shape):
+            return _contract(contraction, a, b, precision, preferred_element_type, out_sharding)
+    # jnp.einsum is jitted, so what the environment says must be in its cache key.
+    with options(tile=current_options().tile):
+        return jnp.einsum(
+            subscripts,
+            *operands,
+            out=out,
+            optimize=optimize,
+            precision=resolve_precision(precision),
+            preferred_element_type=preferred_element_type,
+            _dot_general=dot_general,
+            out_sharding=out_sharding,
+        )

@@ -77,7 +77,7 @@ def options(
     """Sets options for the products traced inside the block. Those left out keep their values.
 
     Args:
-      tile: forces the tensor-core kernel's (bm, bn, bk), for measuring. It does not reach gradients.
+      tile: forces the tensor-core kernel's (bm, bn, bk), for measuring. Gradients are not bound.
       split_k: forces K into this many parts, or as many as it has steps, in the same way.
       batch_invariant: makes a row's bits independent of the other rows and of their number.
       strict: turns a fall-back to XLA on a GPU into an error.

@@ -1,16 +1,19 @@
 """Which axes of two operands meet, and where the others go in the result."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Labels = tuple[int, ...]
 
+_TERM = r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)"
+
 
 class Contraction(NamedTuple):
     """Axis labels as in einsum. Each label is in two of the three, or in all if it is a batch axis.
 
-    Unlike dimension numbers, labels also order the result's axes. So a transposed or batched product
-    is one more product, written in place, with no transpose after it.
+    Unlike dimension numbers, labels also order the result's axes. So a transposed or batched
+    product is one more product, written in place, with no transpose after it.
     """
 
     a: Labels
@@ -25,6 +28,31 @@ class Contraction(NamedTuple):
         b = tuple(shared.get(axis, a_rank + axis) for axis in range(b_rank))
         free = (label for label in a + b if label not in shared.values())
         return cls(a, b, (*a_batch, *free))
+
+    @classmethod
+    def from_subscripts(
+        cls, subscripts: str, a_shape: Sequence[int], b_shape: Sequence[int]
+    ) -> "Contraction | None":
+        """None unless they give a result, and ask for one product with no other work around it."""
+        if not (match := re.fullmatch(f"{_TERM},{_TERM}->{_TERM}", subscripts.replace(" ", ""))):
+            return None
+        terms = [match.groups()[i : i + 3] for i in (0, 3, 6)]
+        unnamed = [len(a_shape), len(b_shape)]
+        unnamed = [rank - len(x + y) for rank, (x, _, y) in zip(unnamed, terms, strict=False)]
+        # An ellipsis's axes are counted from its end, as they broadcast.
+        a, b, result = (
+            [*before, *range(-count if dots else 0, 0), *after]
+            for (before, dots, after), count in zip(terms, [*unnamed, max(unnamed)], strict=True)
+        )
+        names = a + b + result
+        if (
+            (len(a), len(b)) != (len(a_shape), len(b_shape))
+            or any(len(set(term)) < len(term) for term in (a, b, result))
+            or any(names.count(name) == 1 for name in names)
+            or any(a_shape[a.index(x)] != b_shape[b.index(x)] for x in a if x in b)
+        ):
+            return None
+        return cls(*(tuple(map(names.index, term)) for term in (a, b, result)))
 
     @property
     def summed(self) -> Labels:

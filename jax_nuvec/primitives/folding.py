@@ -58,7 +58,7 @@ def _merged(
 
 
 def _take_own_axis(axes: list[_Axis], own: int, other: int, unit: _Axis) -> _Axis:
-    """Removes and returns M or N: of the axes that only one operand has, the contiguous or longest."""
+    """Removes and returns M or N: of the axes of one operand alone, the contiguous or longest."""
     free = [axis for axis in axes if axis.strides[own] and not axis.strides[other]]
     if not free:
         return unit
@@ -86,12 +86,14 @@ def _try_folding(
     matrices = tuple(
         Matrix(
             array.dtype,
-            *(axis.size for axis in span),
-            *(axis.strides[i] for axis in span),  # type: ignore[arg-type]
+            rows.size,
+            columns.size,
+            rows.strides[i],
+            columns.strides[i],
             tuple(axis.strides[i] for axis in batch),
             buffers[i],
         )
-        for i, (array, span) in enumerate(zip(arrays, spans, strict=True))
+        for i, (array, (rows, columns)) in enumerate(zip(arrays, spans, strict=True))
     )
     for matrix in matrices[: _RESULT + 1]:
         if matrix.rows * matrix.columns > 1 and 1 not in (matrix.row_stride, matrix.column_stride):

@@ -67,6 +67,7 @@ class Product:
     out_sharding: NamedSharding | None
     epilogue: Epilogue
     options: Options
+    weak_type: bool = False
 
     def __str__(self) -> str:
         a, b, result = ("".join(chr(ord("a") + i) for i in labels) for labels in self.contraction)

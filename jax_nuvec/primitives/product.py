@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding
 
 from jax_nuvec.primitives import lowering
-from jax_nuvec.primitives.contraction import Contraction
+from jax_nuvec.primitives.contraction import Contraction, Labels, positions
 from jax_nuvec.primitives.parameters import Epilogue, Product, sum_dtype
 from jax_nuvec.primitives.reference import reference
 
@@ -39,6 +40,14 @@ def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def _shard_like_result(x: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+    """Otherwise an input's own sharding would override `out_sharding`, or clash with it."""
+    if sharding is None or not any(jax.typeof(x).sharding.spec.partitions):
+        return x
+    axes = zip(sharding.spec.partitions, x.shape, strict=False)
+    return jax.reshard(x, sharding.update(spec=[None if n == 1 else axis for axis, n in axes]))
+
+
 def multiply(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> jax.Array:
     """Binds the primitive, once the operands agree in dtype, rank and varying axes."""
     if a.dtype != b.dtype:
@@ -46,7 +55,8 @@ def multiply(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -
         a, b = lax.convert_element_type(a, dtype), lax.convert_element_type(b, dtype)
     rank = len(product.contraction.result)
     ranked = (lax.expand_dims(x, range(rank - x.ndim)) if x.ndim < rank else x for x in inputs)
-    return product_p.bind(*_vary_alike([a, b, *ranked]), product=product)
+    sharded = (_shard_like_result(x, product.out_sharding) for x in ranked)
+    return product_p.bind(*_vary_alike([a, b, *sharded]), product=product)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,12 +73,14 @@ def _run_eagerly(*operands: jax.Array, product: Product) -> jax.Array:
 
 
 def _abstract_eval(*operands: Any, product: Product) -> Any:
-    return jax.make_jaxpr(functools.partial(reference, product=product))(*operands).out_avals[0]
+    (aval,) = jax.make_jaxpr(functools.partial(reference, product=product))(*operands).out_avals
+    return aval.update(weak_type=product.weak_type)
 
 
 def _derived(product: Product, **changes: Any) -> Product:
     """A product that a derivative needs. What was forced for measuring does not reach it."""
-    return replace(product, options=replace(product.options, tile=None, split_k=None), **changes)
+    options = replace(product.options, tile=None, split_k=None)
+    return replace(product, options=options, weak_type=False, **changes)
 
 
 def _bare_sum(product: Product, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -120,39 +132,48 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
         at, along = ([values[i] for i in moving] for values in (inputs, input_tangents))
         terms.append(jax.jvp(apply, at, along)[1])
     # An input may be sharded where the product is not, and the tangent must be like the result.
-    sharding = _explicit_sharding(jax.typeof(result))
-    if sharding and inputs:
+    sharding = jax.typeof(result).sharding
+    if sharding.mesh.explicit_axes and inputs:
         terms = [jax.reshard(term, sharding) for term in terms]
     return result, functools.reduce(ad.add_jaxvals, terms)
 
 
-def _explicit_sharding(aval: Any) -> Any:
-    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+def _relabelled(x: jax.Array, old: Labels, new: Labels) -> jax.Array | None:
+    """`x` laid out to broadcast along other axes; None if it varies along one that they lack."""
+    sizes = {label: size for label, size in zip(old, x.shape, strict=True) if size != 1}
+    if not sizes.keys() <= set(new):
+        return None
+    order = positions(tuple(label for label in new if label in sizes), tuple(sizes))
+    return x.squeeze().transpose(order).reshape([sizes.get(label, 1) for label in new])
 
 
 def _operand_cotangent(
     product: Product, cotangent: jax.Array, a: Any, b: Any, inputs: Sequence[Any]
 ) -> jax.Array:
     """For whichever of `a` and `b` is undefined."""
+    labels, is_for_a = product.contraction, ad.is_undefined_primal(a)
+    aval = (a if is_for_a else b).aval.to_ct_aval()
     epilogue, scale = _scale_of(product, inputs)
-    if scale and scale[0].size != 1:
-        # Under vmap, alpha may vary along an axis that this product sums over.
-        scaled = epilogue.apply(cotangent.astype(scale[0].dtype), *scale)
-        cotangent, epilogue, scale = scaled, Epilogue(), []
-    labels = product.contraction
-    if ad.is_undefined_primal(a):
-        aval, operands, axes = a.aval, (cotangent, b), (labels.result, labels.b, labels.a)
+    if scale:
+        alpha = _relabelled(scale[0], labels.result, labels.a if is_for_a else labels.b)
+        if alpha is None:
+            # Under vmap, alpha may vary along an axis that this product sums over.
+            cotangent, epilogue = scale[0] * cotangent.astype(scale[0].dtype), Epilogue()
+        scale = [] if alpha is None else [alpha]
+    if is_for_a:
+        operands, contraction = (cotangent, b), Contraction(labels.result, labels.b, labels.a)
     else:
-        aval, operands, axes = b.aval, (a, cotangent), (labels.a, labels.result, labels.b)
-    is_real = not jnp.issubdtype(cotangent.dtype, jnp.complexfloating)
+        operands, contraction = (a, cotangent), Contraction(labels.a, labels.result, labels.b)
+    # An operand that was never placed has no mesh of its own.
+    mesh = jax.typeof(cotangent).sharding.mesh
     transposed = _derived(
         product,
-        contraction=Contraction(*axes),
-        dtype=aval.dtype if is_real else cotangent.dtype,
-        out_sharding=_explicit_sharding(aval),
+        contraction=contraction,
+        dtype=cotangent.dtype if jnp.iscomplexobj(cotangent) else aval.dtype,
+        out_sharding=aval.sharding.update(mesh=mesh) if mesh.explicit_axes else None,
         epilogue=epilogue,
     )
-    result = multiply(transposed, *operands, *(x.reshape(()) for x in scale))
+    result = multiply(transposed, *operands, *scale)
     return (result if jnp.iscomplexobj(aval) else jnp.real(result)).astype(aval.dtype)
 
 
@@ -197,11 +218,27 @@ def _batch(
     ), 0
 
 
+def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    is_offloaded = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host"
+    if is_offloaded or "cuda" not in platforms:
+        return lowering.lower_elsewhere(ctx, *operands, product=product)
+    if len(platforms) == 1:
+        return lowering.lower_for_cuda(ctx, *operands, product=product)
+    bind = functools.partial(_multi_platform_p.bind, product=product)
+    return mlir.lower_fun(bind, multiple_results=False)(ctx, *operands)
+
+
+# JAX puts rules for several platforms into one module only if it may cache what they emit.
+_multi_platform_p = Primitive("nuvec_multi_platform_product")
+_multi_platform_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_multi_platform_p, lowering.lower_elsewhere)
+mlir.register_lowering(_multi_platform_p, lowering.lower_for_cuda, platform="cuda")
+
 product_p.def_impl(_run_eagerly)
 product_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch
-# Both rules look beyond the types of their operands, so JAX must not reuse what they emit.
-mlir.register_lowering(product_p, lowering.lower_elsewhere, cacheable=False)
-mlir.register_lowering(product_p, lowering.lower_for_cuda, platform="cuda", cacheable=False)
+# The rule looks beyond the types of its operands, so JAX must not reuse what it emits.
+mlir.register_lowering(product_p, _lower, cacheable=False)

@@ -55,7 +55,11 @@ def _permuted(sharding: NamedSharding | None, order: Labels) -> NamedSharding | 
 def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) -> jax.Array:
     contraction = product.contraction
     dot_order, result = contraction.dot_order, contraction.result
-    dtype = sum_dtype(a.dtype, b.dtype, product.dtype) if inputs else product.dtype
+    # Asked for another float, lax may round the operands to it in place of the sum.
+    changes_float = a.dtype != product.dtype and all(
+        jnp.issubdtype(x, jnp.floating) for x in (a.dtype, product.dtype)
+    )
+    dtype = sum_dtype(a.dtype, product.dtype) if inputs or changes_float else product.dtype
     total = lax.dot_general(
         a,
         b,
@@ -65,4 +69,4 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
         out_sharding=_permuted(product.out_sharding, positions(dot_order, result)),
     )
     total = lax.transpose(total, positions(result, dot_order))
-    return product.epilogue.apply(total, *inputs).astype(product.dtype) if inputs else total
+    return product.epilogue.apply(total, *inputs).astype(product.dtype)
