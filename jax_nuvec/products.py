@@ -126,6 +126,14 @@ def _contract(
     return multiply(product, a, b)
 
 
+def _refuse_order(namesake: str, reduction_order: Any) -> None:
+    if reduction_order is not None:
+        raise NotImplementedError(
+            "reduction_order must be None, since a kernel's plan sets the order of its sum; got"
+            f" {reduction_order!r}. Use {namesake}, or options(batch_invariant=True)."
+        )
+
+
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -133,8 +141,10 @@ def matmul(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
+    reduction_order: None = None,
 ) -> jax.Array:
     """`jax.numpy.matmul`, except that f32 is true f32 unless `precision` asks for TF32."""
+    _refuse_order("jax.numpy.matmul", reduction_order)
     a, b, contraction = _align("matmul", a, b)
     return _contract(contraction, a, b, precision, preferred_element_type, out_sharding)
 
@@ -231,8 +241,10 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Sharding = None,
+    reduction_order: None = None,
 ) -> jax.Array:
     """`jax.lax.dot_general`, except that f32 is true f32 unless `precision` asks for TF32."""
+    _refuse_order("jax.lax.dot_general", reduction_order)
     lhs, rhs = _as_array("dot_general", "lhs", lhs), _as_array("dot_general", "rhs", rhs)
     axes = _read_dimension_numbers(dimension_numbers)
     preferred = None if preferred_element_type is None else np.dtype(preferred_element_type)
@@ -261,8 +273,10 @@ def einsum(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
+    reduction_order: None = None,
 ) -> jax.Array:
     """`jax.numpy.einsum`, except that f32 is true f32 unless `precision` asks for TF32."""
+    _refuse_order("jax.numpy.einsum", reduction_order)
     if isinstance(subscripts, str) and len(operands) == 2 and out is None:
         # One product can write its axes in any order, where jnp.einsum would transpose them after.
         a, b = (_as_array("einsum", "each operand", x) for x in operands)
