@@ -1,0 +1,109 @@
+"""Random operands, and element-by-element comparisons with float64."""
+
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_nuvec as nv
+
+ON_GPU = jax.default_backend() == "gpu"
+f16, bf16, f32 = np.dtype(jnp.float16), np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
+DTYPES = f16, bf16, f32
+
+# Of a sum's error, as fractions of the sum of its terms' sizes.
+F32_SUM = 2.0**-18
+TF32_SUM = 2.0**-10
+
+
+def normal(rng, shape, dtype=f32):
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def normals(rng, *shapes, dtype=f32):
+    return [normal(rng, shape, dtype) for shape in shapes]
+
+
+def like(*shape, dtype=f32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def widened(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def assert_close(actual, expected, magnitude, tolerance=F32_SUM):
+    """Allows each element `tolerance * magnitude`, and one rounding to its dtype."""
+    assert actual.shape == expected.shape
+    bound = tolerance * np.abs(magnitude)
+    if jnp.issubdtype(actual.dtype, jnp.inexact):
+        info = jnp.finfo(actual.dtype)
+        rounding = float(info.eps) * np.maximum(np.abs(expected) + bound, float(info.tiny)) / 2
+        bound = bound + rounding
+    actual = widened(actual)
+    if (wrong := np.argwhere(~(np.abs(actual - expected) <= bound))).shape[0]:
+        first = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"{len(wrong)} of {actual.size} elements are wrong; at {first}, {actual[first]} is not"
+            f" within {bound[first]:.3g} of {expected[first]}"
+        )
+
+
+def assert_product(actual, a, b, tolerance=F32_SUM):
+    a, b = widened(a), widened(b)
+    assert_close(actual, a @ b, np.abs(a) @ np.abs(b), tolerance)
+
+
+def _gemm(a, b, c=None, *, alpha=1, beta=1, preferred_element_type=None, **options):
+    product = jnp.matmul(a, b, preferred_element_type=preferred_element_type, **options)
+    if c is None:
+        return (alpha * product).astype(product.dtype)
+    dtype = preferred_element_type or jnp.result_type(product, c)
+    return (alpha * product + beta * c).astype(dtype)
+
+
+def _in_the_operands_type(function):
+    return lambda *args, precision=None, preferred_element_type=None, **rest: function(
+        *args, **rest
+    )
+
+
+plain = SimpleNamespace(
+    matmul=jnp.matmul, dot_general=lax.dot_general, einsum=jnp.einsum, gemm=_gemm
+)
+"""What our functions stand in for."""
+_exact = SimpleNamespace(**{name: _in_the_operands_type(f) for name, f in vars(plain).items()})
+
+
+def assert_agrees(fn, *args, tolerance=F32_SUM, wrap=jax.jit):
+    """Runs `fn(nv, *args)`. Its types must be those of `fn(plain, *args)`, its values float64's.
+
+    `fn` must be a polynomial with positive coefficients, as products and their derivatives are, so
+    that on `abs(args)` it gives the size of the terms behind each element.
+    """
+    ours = functools.partial(fn, nv)
+    actual = wrap(ours)(*args)
+    assert "dot_general" not in str(jax.make_jaxpr(ours)(*args))
+    types = jax.eval_shape(functools.partial(fn, plain), *args)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        exact, wide = jax.jit(functools.partial(fn, _exact)), jax.tree.map(widened, args)
+        expected = jax.device_get(exact(*wide))
+        magnitude = jax.device_get(exact(*jax.tree.map(lambda x: widened(np.abs(x)), wide)))
+
+    def compare(actual, kind, expected, magnitude):
+        assert actual.dtype == kind.dtype
+        assert_close(actual, expected, magnitude, tolerance)
+
+    jax.tree.map(compare, actual, types, expected, magnitude)
+
+
+def pull_back(fn, cotangent, *primals):
+    return jax.vjp(fn, *primals)[1](cotangent)
+
+
+def count_products(fn, *args):
+    return len(nv.explain(fn)(*args))

@@ -1,0 +1,74 @@
+"""One suite for machines with and without a GPU.
+
+Everywhere, products on a CPU device go through the CUDA lowering to a simulated kernel, and a
+fall-back to XLA is an error unless the test allows it.
+"""
+
+import os
+
+# Before JAX starts: workers share one GPU, and XLA would spend seconds tuning each fall-back.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("checks")
+
+import simulation  # noqa: E402
+
+import jax_nuvec as nv  # noqa: E402
+from jax_nuvec.settings import TF32_VARIABLE, TILES_VARIABLE  # noqa: E402
+
+simulation.install()
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _default_options(request, monkeypatch):
+    for variable in TF32_VARIABLE, TILES_VARIABLE:
+        monkeypatch.delenv(variable, raising=False)
+    with nv.options(strict=True, target=request.config.getoption("--target")):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def allow_fall_back(_default_options):
+    with nv.options(strict=False):
+        yield
+
+
+@pytest.fixture
+def hopper(_default_options):
+    """For tests of what is planned for an H100, whichever card the suite runs on or for."""
+    with nv.options(target="sm_90"):
+        yield
+
+
+@pytest.fixture
+def real_cpu(_default_options):
+    """Runs on a CPU device as a user's program does, through lax."""
+    with (
+        simulation.is_enabled(False),
+        jax.default_device(jax.devices("cpu")[0]),
+        nv.options(target=None),
+    ):
+        yield
