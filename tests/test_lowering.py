@@ -116,7 +116,7 @@ def test_one_module_serves_both_platforms():
     assert (text.count(f"@{OUR_CALL}"), text.count("dot_general")) == (1, 1)
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="this form of compute_on is gone")
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="this form of compute_on is gone")
 def test_a_product_offloaded_to_the_host_gets_lax():
     def offloaded(a, b):
         return compute_on("device_host")(jax.jit(nv.matmul))(a, b)
