@@ -23,6 +23,10 @@ def _cells(record: Record) -> tuple[str, ...]:
     if record.workspace_bytes:
         megabytes = record.workspace_bytes / 1e6
         notes.append(f"{megabytes:{',.0f' if megabytes >= 10 else '.2g'}} MB of workspace")
+    if record.tuned:
+        notes.append(
+            "tuned" if record.microseconds is None else f"tuned: {record.microseconds:.1f} µs"
+        )
     return (
         str(record.batch),
         f"{record.m}×{record.n}×{record.k}",

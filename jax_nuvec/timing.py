@@ -38,7 +38,9 @@ def sets_needed(bytes_per_call: int, expected_seconds: float) -> int:
     return min(math.ceil(needed), _MOST_SETS)
 
 
-def trips_per_loop(calls_per_trip: int, expected_seconds: float, burst_seconds: float = BURST_SECONDS) -> int:
+def trips_per_loop(
+    calls_per_trip: int, expected_seconds: float, burst_seconds: float = BURST_SECONDS
+) -> int:
     return max(1, round(burst_seconds / LOOPS_PER_BURST / (calls_per_trip * expected_seconds)))
 
 
@@ -63,7 +65,10 @@ def queued_seconds(
 
 
 def compile_loop(
-    fn: Callable[..., Any], sets_like: Sequence[Sequence[Any]], expected_seconds: float, burst_seconds: float = BURST_SECONDS
+    fn: Callable[..., Any],
+    sets_like: Sequence[Sequence[Any]],
+    expected_seconds: float,
+    burst_seconds: float = BURST_SECONDS,
 ) -> Callable[[OperandSets], Burst]:
     """Compiles a loop whose body calls `fn` on every operand set. It reads only their shapes."""
     trips, call = trips_per_loop(len(sets_like), expected_seconds, burst_seconds), jax.jit(fn)
@@ -103,7 +108,9 @@ def jax_burst(fn: Callable[..., Any], operand_sets: OperandSets, expected_second
     return compile_loop(fn, operand_sets, expected_seconds)(operand_sets)
 
 
-def time_interleaved(bursts: Mapping[Name, Burst], rounds: int = 5, pause_seconds: float = _PAUSE_SECONDS) -> dict[Name, Timing]:
+def time_interleaved(
+    bursts: Mapping[Name, Burst], rounds: int = 5, pause_seconds: float = _PAUSE_SECONDS
+) -> dict[Name, Timing]:
     """Takes turns, so that every contender meets the same clocks and temperature."""
     for burst in bursts.values():
         burst()

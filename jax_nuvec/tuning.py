@@ -44,7 +44,7 @@ def _buffer_like(problem: Problem, matrix: Matrix) -> jax.ShapeDtypeStruct:
 
 
 def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -> jax.Array:
-    """In f32, with size 1 along the axes that share it. Buffers are dense, in some order of axes."""
+    """In f32, with size 1 along the axes that share it. Buffers are dense in some axis order."""
     strides = *matrix.batch_strides, matrix.row_stride, matrix.column_stride
     sizes = [
         n if stride else 1

@@ -21,6 +21,8 @@ pytest.register_assert_rewrite("checks")
 import simulation  # noqa: E402
 
 import jax_nuvec as nv  # noqa: E402
+from jax_nuvec.planning.tunings import PATH_VARIABLE  # noqa: E402
+from jax_nuvec.runtime.device import attached_device, device_to_plan_for  # noqa: E402
 from jax_nuvec.settings import TF32_VARIABLE, TILES_VARIABLE  # noqa: E402
 
 simulation.install()
@@ -38,7 +40,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _default_options(request, monkeypatch):
+def _default_options(request, monkeypatch, tmp_path):
+    monkeypatch.setenv(PATH_VARIABLE, str(tmp_path / "tunings.json"))
     for variable in TF32_VARIABLE, TILES_VARIABLE:
         monkeypatch.delenv(variable, raising=False)
     with nv.options(strict=True, target=request.config.getoption("--target")):
@@ -61,6 +64,20 @@ def hopper(_default_options):
     """For tests of what is planned for an H100, whichever card the suite runs on or for."""
     with nv.options(target="sm_90"):
         yield
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The card that the suite plans for."""
+    return device_to_plan_for(request.config.getoption("--target"), exporting=False)
+
+
+@pytest.fixture(scope="session")
+def h100():
+    """The attached card, for tests that run Hopper's kernels whatever the target."""
+    if attached_device().architecture != 90:
+        pytest.skip("needs a Hopper GPU")
+    return attached_device()
 
 
 @pytest.fixture

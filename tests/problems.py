@@ -1,7 +1,5 @@
 """Problems and plans below the public interface, for tests that must pick the kernel themselves."""
 
-import math
-
 import jax
 import numpy as np
 from checks import F32_SUM, TF32_SUM, assert_close, bf16, f16, f32, widened
@@ -29,7 +27,7 @@ def _matrix(dtype, batch, rows, columns, buffer, *, row_major=True):
 
 
 def make_problem(kind, m, n, k, layout="nn", *, batch=(1,), shared="", result=None, c=None):
-    """`shared` names an operand that the first batch axis shares; `c` is "full", "row" or "column"."""
+    """`shared` is an operand that the first batch axis shares; `c` is "full", "row" or "column"."""
     dtype = "f32" if kind == "tf32" else kind
     own = {side: (1, *batch[1:]) if side == shared else batch for side in "ab"}
     inputs = ()
@@ -63,7 +61,7 @@ def problems(draw, largest):
         draw(st.sampled_from(KINDS)),
         *(m, n, k),
         draw(st.sampled_from(LAYOUTS)),
-        batch=draw(st.sampled_from([(1,), (1,), (3,), (2, 3), (2, 2, 2), (70_000,)])),
+        batch=draw(st.sampled_from([(1,), (1,), (3,), (2, 3), (2, 2, 2), (1 + 2**30 // (m * n),)])),
         shared=draw(st.sampled_from(["", "a", "b"])),
         result=draw(st.sampled_from([None, None, "f32", "bf16"])),
         c=draw(st.sampled_from([None, "full", "row", "column"])),
@@ -113,7 +111,3 @@ def assert_plan_is_right(problem, plan, device, rng):
     magnitude = abs(a) @ abs(b).swapaxes(-1, -2) + sum(map(abs, inputs))
     tolerance = TF32_SUM if plan.choice.method is Method.TF32 else F32_SUM
     assert_close(run(problem, gemm_program(plan, device), buffers), expected, magnitude, tolerance)
-
-
-def flops(problem):
-    return 2 * math.prod((problem.matrices, problem.m, problem.n, problem.k))

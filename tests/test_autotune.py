@@ -22,14 +22,13 @@ CHOICE = Choice("mma", Method.NATIVE, Tile(16, 128, 32), splits=2)
 
 
 @pytest.fixture(autouse=True)
-def path(tmp_path, monkeypatch):
-    monkeypatch.setenv(tunings.PATH_VARIABLE, str(tmp_path / "tunings.json"))
+def path(_default_options, monkeypatch):
     monkeypatch.setattr(tuning, "_CANDIDATES", 3)
     monkeypatch.setattr(tuning, "_MOST_SETS", 2)
     if not ON_GPU:
         monkeypatch.setattr(lowering, "run_plan", simulation.run_plan)
     with nv.options(**{} if ON_GPU else {"target": None}):
-        yield tmp_path / "tunings.json"
+        yield tunings.tunings_path()
 
 
 def plan_in_use():

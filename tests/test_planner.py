@@ -52,15 +52,14 @@ def assert_fits(plan, device):
 
 
 @settings(max_examples=120)
-@given(problems(2**17), devices, st.randoms(use_true_random=False))
+@given(problems(2**16), devices, st.randoms(use_true_random=False))
 def test_plans_fit_their_device(problem, device, random):
     plans = list(candidates(problem, device))
     limit = problem.bytes_of(problem.a) + problem.bytes_of(problem.b) + 64e6
     assert all(plan.kernel.workspace.size <= limit for plan in plans)
     assert all(0 < estimate(plan, device) < math.inf for plan in plans)
-    if problem.bytes_of(problem.result) <= 2**37:
-        for plan in [choose_plan(problem, device), *random.sample(plans, min(len(plans), 6))]:
-            assert_fits(plan, device)
+    for plan in [choose_plan(problem, device), *random.sample(plans, min(len(plans), 6))]:
+        assert_fits(plan, device)
 
 
 @settings(max_examples=60)

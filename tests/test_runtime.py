@@ -17,7 +17,8 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="kernels exist 
 COUNT = Kernel(
     "count",
     "struct Arguments { int* to; long long step; };"
-    'extern "C" __global__ void count(Arguments args) { args.to[threadIdx.x] = 1 + threadIdx.x * args.step; }',
+    'extern "C" __global__ void count(Arguments args) {'
+    " args.to[threadIdx.x] = 1 + threadIdx.x * args.step; }",
     90,
 )
 

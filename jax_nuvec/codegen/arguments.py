@@ -1,4 +1,4 @@
-"""The fields of the structs in kernels/matrix.cuh and tma.cuh, and the settings that go with them."""
+"""The fields of the structs that kernels share, and the settings that go with them."""
 
 from jax_nuvec.codegen.source import Setting
 from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Schedule, Tile, Workspace
@@ -27,7 +27,7 @@ def matrix_fields(*matrices: Matrix) -> tuple[Field, ...]:
 def extent(
     sizes: tuple[int, int, int], batch: tuple[int, ...], schedule: Schedule, part_depth: int = 0
 ) -> tuple[tuple[Field, ...], Settings]:
-    """A `Shape` and a `Schedule`. Indices are 32 bits wide where that is enough; offsets have 64."""
+    """A `Shape` and a `Schedule`. Indices have 32 bits where that is enough; offsets have 64."""
     is_narrow = max(*sizes, schedule.total) <= LARGEST_NARROW_INDEX
     settings: Settings = {
         "Index": "u32" if is_narrow else "u64",
@@ -83,7 +83,7 @@ def store_settings(
 def tensor_map(
     matrix: Matrix, batch: tuple[int, ...], box_rows: int, row_bytes: int, *, to_tf32: bool = False
 ) -> TensorMap:
-    """Describes the matrix in the order of memory, in swizzled boxes of `box_rows` × `row_bytes`."""
+    """The matrix in the order of memory, in swizzled boxes of `box_rows` × `row_bytes`."""
     stored, item_bytes = matrix.as_stored, matrix.item_bytes
 
     def outer_axis(size: int, stride: int, box: int) -> MapAxis:

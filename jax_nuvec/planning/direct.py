@@ -71,6 +71,8 @@ class DirectPlan(KernelPlan):
         """How many cache lines a warp's load touches, if it spans this many tiles' lines."""
         k_lanes = self._k_lanes_in_warp
         matrices = max(1, 32 / k_lanes / (self.schedule.down * self.schedule.across))
+        rows: float
+        width: float
         if operand.is_row_major:
             rows, width, pitch = tiles, k_lanes * self.k_run, lines * operand.row_stride
         else:

@@ -124,7 +124,7 @@ class HopperPlan(KernelPlan):
 
     @property
     def staging_bytes(self) -> int:
-        """For each consumer warp. The running sums of 3×f16 rest there, so it holds a whole slab."""
+        """For each consumer warp. The running sums of 3×f16 rest there, so it holds a slab."""
         return SLAB_ROWS * self.tile.n * 4 if self.method is Method.F16X3 else 2 * self.chunk_bytes
 
     @property
@@ -221,10 +221,8 @@ def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None
 
 
 def _usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
-    if method.is_guarded:
-        heights, widths = (64, 128), (64, 128)
-    else:
-        heights, widths = (64, 128, 192), (16, 32, 64, 96, 128, 160, 192, 224, 256)
+    heights = tuple(legal_sizes(method)[0])
+    widths = tuple(n for n in legal_sizes(method)[1] if n == 16 or n % 32 == 0)
     depth = CACHE_LINE // problem.a.item_bytes
     for m, n in itertools.product(
         useful_sizes(heights, problem.m), useful_sizes(widths, problem.n)

@@ -14,7 +14,7 @@ LARGEST_NARROW_INDEX = 2**30 - 2**16
 
 
 class Method(Enum):
-    """How the multiplications are done. `explain` prints the values and stored tunings hold them."""
+    """How the multiplications are done. `explain` prints the values and tunings store them."""
 
     NATIVE = "native"
     TF32 = "tf32"
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """What the planner decides. The rest of a plan follows from this, the problem and the device."""
+    """What the planner decides. The rest follows from this, the problem and the device."""
 
     kernel: str
     method: Method

@@ -30,6 +30,9 @@ class Constraints(NamedTuple):
         return self.tile is not None or self.split_k is not None
 
 
+_FREE = Constraints()
+
+
 def _tensor_core_methods(problem: Problem) -> tuple[Method, ...]:
     if problem.a.dtype != "f32":
         return (Method.NATIVE,)
@@ -88,7 +91,7 @@ def _splits_to_try(plan: Plan, device: Device) -> set[int]:
 
 
 def candidates(
-    problem: Problem, device: Device, constraints: Constraints = Constraints()
+    problem: Problem, device: Device, constraints: Constraints = _FREE
 ) -> Iterator[Plan]:
     """Without a forced tile there is always one. What is forced may exceed the workspace limit."""
     build = functools.partial(
@@ -114,9 +117,7 @@ def _describe(sizes: Sequence[int]) -> str:
     return " or ".join(map(str, sizes))
 
 
-def ranked_plans(
-    problem: Problem, device: Device, constraints: Constraints = Constraints()
-) -> list[Plan]:
+def ranked_plans(problem: Problem, device: Device, constraints: Constraints = _FREE) -> list[Plan]:
     """Fastest first, by estimate."""
     plans = sorted(
         candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
@@ -135,7 +136,7 @@ def ranked_plans(
 
 
 def shortlist(problem: Problem, device: Device, constraints: Constraints, count: int) -> list[Plan]:
-    """The plans worth timing, best first. Estimates err most between kinds, so each kind gets one."""
+    """The plans worth timing, best first. Estimates err most between kinds, so each gets one."""
     ranked = ranked_plans(problem, device, constraints)
     bound = _LONG_SHOT * estimate(ranked[0], device)
     kinds: dict[object, Plan] = {}
@@ -148,7 +149,7 @@ def shortlist(problem: Problem, device: Device, constraints: Constraints, count:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_plan(problem: Problem, device: Device, constraints: Constraints = Constraints()) -> Plan:
+def choose_plan(problem: Problem, device: Device, constraints: Constraints = _FREE) -> Plan:
     return ranked_plans(problem, device, constraints)[0]
 
 

@@ -76,7 +76,7 @@ class _Allocator:
         return replace(matrix, offset_bytes=offset)
 
     def aligned(self, operand: Matrix, *, k_major: bool) -> Matrix:
-        """The operand itself if its rows are aligned, and K-major where required, or else a copy."""
+        """The operand if its rows are aligned, and K-major where required, or else a copy."""
         if not (k_major or operand.is_row_major):
             return self.aligned(operand.transposed, k_major=True).transposed
         if operand.is_row_major and operand.alignment >= TMA_ALIGNMENT:

@@ -101,16 +101,23 @@ def _try_folding(
     return Folding(tuple(axis.size for axis in batch), matrices, copies)
 
 
-def fold(contraction: Contraction, sizes: Mapping[int, int], arrays: Sequence[Array]) -> Folding:
+def fold(
+    contraction: Contraction,
+    sizes: Mapping[int, int],
+    arrays: Sequence[Array],
+    *,
+    batch_invariant: bool,
+) -> Folding:
     """`arrays` are a, b, the result and the inputs. Copying them all always works."""
     own_labels = contraction.a, contraction.b, *[contraction.result] * (len(arrays) - 2)
     copied_bytes = [
         math.prod(sizes[label] for label in labels) * ITEM_BYTES[array.dtype]
         for labels, array in zip(own_labels, arrays, strict=True)
     ]
-    # Copies sum in the order of the larger operand, which then has the best chance to stay put.
-    larger = arrays[_A if copied_bytes[_A] >= copied_bytes[_B] else _B]
-    summed = tuple(sorted(contraction.summed, key=lambda label: -larger.strides[label]))
+    # Copies sum in the order of the larger operand, which then has the best chance to stay put,
+    # unless the order must not depend on the number of rows.
+    leader = arrays[_B if batch_invariant or copied_bytes[_B] > copied_bytes[_A] else _A]
+    summed = tuple(sorted(contraction.summed, key=lambda label: -leader.strides[label]))
     orders = [
         contraction.batch + contraction.a_only + summed,
         contraction.batch + contraction.b_only + summed,

@@ -52,7 +52,7 @@ def _why_no_kernel(ctx: Any, product: Product, device: Device) -> str | None:
 
 def _lower_through_lax(ctx: Any, operands: Sequence[Any], product: Product, reason: str) -> Any:
     if records.is_recording():
-        a, b, labels = *ctx.avals_in[:2], product.contraction
+        (a, b), labels = ctx.avals_in[:2], product.contraction
         sizes = labels.sizes(a.shape, b.shape)
         groups = labels.batch, labels.a_only, labels.b_only, labels.summed
         batch, m, n, k = (math.prod(sizes[label] for label in group) for group in groups)
@@ -105,7 +105,7 @@ def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device
 
     arrays = list(map(as_array, ctx.avals_in, labels, (view.strides for view in views)))
     arrays.insert(2, as_array(result_aval, contraction.result, dense_strides(result_aval.shape)))
-    folding = fold(contraction, sizes, arrays)
+    folding = fold(contraction, sizes, arrays, batch_invariant=product.options.batch_invariant)
     a, b, result, *inputs = folding.matrices
     accuracy = accuracy_of(product.precision, ctx.avals_in[0].dtype)
     assert accuracy is not None
@@ -156,7 +156,8 @@ def lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
     if product.options.strict and not records.is_recording():
         a, b = (aval.str_short() for aval in ctx.avals_in[:2])
         raise NotImplementedError(
-            f"the product of {a} and {b} would run in XLA, since {reason}, and strict=True forbids it"
+            f"the product of {a} and {b} would run in XLA, since {reason},"
+            " and strict=True forbids it"
         )
     return _lower_through_lax(ctx, operands, product, reason)
 

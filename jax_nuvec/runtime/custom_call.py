@@ -55,7 +55,7 @@ _register()
 
 
 def require_recent_driver(driver: tuple[int, int]) -> None:
-    """A cubin loads on any driver of its compiler's major version, which is that of the bindings."""
+    """A cubin loads on any driver of its compiler's major version, which the bindings share."""
     needed = int(cubins.compiler_packages().get("cuda-bindings", "12").partition(".")[0])
     if driver[0] < needed:
         other_way = (

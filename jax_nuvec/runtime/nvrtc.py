@@ -10,8 +10,8 @@ from jax_nuvec.runtime.program import Kernel
 OLDEST_VERSION = (12, 9)
 
 INSTALL_ADVICE = (
-    'install the extra that matches your JAX: `pip install ".[cuda13]"` or `pip install ".[cuda12]"`'
-    " in a checkout of jax_nuvec"
+    'install the extra that matches your JAX, with `pip install ".[cuda13]"` or'
+    ' `pip install ".[cuda12]"` in a checkout of jax_nuvec'
 )
 
 # cuda.core rewires itself while it loads, so a second thread can see it half done.
