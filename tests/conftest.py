@@ -22,7 +22,7 @@ import simulation  # noqa: E402
 
 import jax_nuvec as nv  # noqa: E402
 from jax_nuvec.planning.tunings import PATH_VARIABLE  # noqa: E402
-from jax_nuvec.runtime.device import attached_device, device_to_plan_for  # noqa: E402
+from jax_nuvec.runtime.device import device_to_plan_for  # noqa: E402
 from jax_nuvec.settings import TF32_VARIABLE, TILES_VARIABLE  # noqa: E402
 
 simulation.install()
@@ -73,11 +73,11 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def h100():
-    """The attached card, for tests that run Hopper's kernels whatever the target."""
-    if attached_device().architecture != 90:
-        pytest.skip("needs a Hopper GPU")
-    return attached_device()
+def h100(device):
+    """The same, for tests of Hopper's own kernels."""
+    if device.architecture != 90:
+        pytest.skip("needs Hopper's plans")
+    return device
 
 
 @pytest.fixture

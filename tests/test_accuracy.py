@@ -27,11 +27,13 @@ LARGEST = float(np.finfo(f32).max)
 
 
 @pytest.fixture(scope="module")
-def multiply(h100):
+def multiply(device):
     def multiply(way, a, b, layout="nn", *, guarded=True):
         problem = make_problem("f32", len(a), b.shape[1], len(b), layout)
         *choice, more = WAYS[way]
-        program = gemm_program(plan_for(problem, h100, *choice, **more), h100)
+        if choice[0] == "wgmma" and device.architecture != 90:
+            pytest.skip("needs Hopper's plans")
+        program = gemm_program(plan_for(problem, device, *choice, **more), device)
         steps = [step for step in program.steps if guarded or step.kernel.name != "nuvec_repair"]
         stored = (x if letter == "n" else x.T for x, letter in zip((a, b), layout, strict=True))
         return run(problem, replace(program, steps=tuple(steps)), [x.ravel() for x in stored])[0]

@@ -13,6 +13,16 @@ from jax_nuvec.runtime.program import Field, Launch
 _PARTS_PER_PASS = 8
 
 
+def _known_sizes(fields: tuple[Field, ...]) -> str:
+    """These kernels spend more on addresses than on arithmetic unless the sizes are constants."""
+    facts = (
+        f"fields[{index}] = {field};"
+        for index, field in enumerate(fields)
+        if isinstance(field, int)
+    )
+    return f"inline void fix_sizes(i64* fields) {{ {' '.join(facts)} }}"
+
+
 def _launch(
     file: str,
     name: str,
@@ -32,7 +42,13 @@ def _launch(
         "RESULT_RUN": problem.result.longest_run(tile.n),
     }
     kernel = make_kernel(
-        file, name, device, fields, settings | own_settings, epilogue=epilogue_source(problem)
+        file,
+        name,
+        device,
+        fields,
+        settings | own_settings,
+        epilogue=epilogue_source(problem),
+        sizes=_known_sizes(fields),
     )
     return Launch(kernel, fields, ceil_div(schedule.total * k_lanes, THREADS), THREADS)
 

@@ -15,21 +15,22 @@ constexpr int PASS_DEPTH = K_RUNS * K_RUN;
 template <int LINES, bool K_MAJOR, int RUN>
 class DirectOperand {
   static constexpr int DOWN = K_MAJOR ? LINES : K_RUN, ACROSS = (K_MAJOR ? K_RUN : LINES) / RUN;
+  using Run = Bits<RUN * sizeof(Element)>;
 
  public:
   DirectOperand(const Matrix<const Element>& matrix, const Batch& batch, const Span& lines)
       : corner_(matrix.address(batch, lines.first, 0)), matrix_(matrix), lines_(lines) {}
 
   struct Values {
-    Vector<Element, RUN> runs[DOWN][ACROSS];
+    Run runs[DOWN][ACROSS];
 
     f32 at(int line, int k) const {
       const int along = K_MAJOR ? k : line;
-      return widen(runs[K_MAJOR ? line : k][along / RUN].at[along % RUN]);
+      return unpack<Element>(runs[K_MAJOR ? line : k][along / RUN], along % RUN);
     }
   };
 
-  void load(Values& values, Index k) const {
+  void load(Values& values, i64 k) const {
 #pragma unroll
     for (int down = 0; down < DOWN; ++down)
 #pragma unroll
@@ -37,7 +38,7 @@ class DirectOperand {
         const Element* const from =
             K_MAJOR ? corner_ + lines_.clamp(down) * matrix_.row_stride + k + across * RUN
                     : corner_ + (k + down) * matrix_.column_stride + lines_.clamp(across * RUN) / RUN * RUN;
-        values.runs[down][across] = load_vector<RUN>(from);
+        values.runs[down][across] = *reinterpret_cast<const Run*>(from);
       }
   }
 
@@ -48,7 +49,8 @@ class DirectOperand {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    KERNEL_NAME(const __grid_constant__ Arguments args) {
+    KERNEL_NAME(const __grid_constant__ Arguments given) {
+  const Arguments args = with_constant_sizes(given);
   run_direct(args.frame, [&](TileSums& totals, const Window& window) {
     using A = DirectOperand<TILE_M, A_K_MAJOR, A_RUN>;
     using B = DirectOperand<TILE_N, B_K_MAJOR, B_RUN>;
@@ -64,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       B::Values y[K_RUNS] = {};
 #pragma unroll
       for (int run = 0; run < K_RUNS; ++run)
-        if (const Index at = k + run * K_RUN * K_LANES; at < end) a.load(x[run], at), b.load(y[run], at);
+        if (const int ahead = run * K_RUN * K_LANES; k + ahead < end) a.load(x[run], i64(k) + ahead), b.load(y[run], i64(k) + ahead);
 #pragma unroll
       for (int d = 0; d < PASS_DEPTH; ++d)
 #pragma unroll

@@ -21,13 +21,8 @@ struct EpilogueInput {
   }
 
   f32 read(const Window& window, u32 row, u32 column) const {
-    if constexpr (RUN * sizeof(T) == 4 && RUN == 2) {
-      const u32 pair = *reinterpret_cast<const u32*>(address(window, row, column));
-      return widen(T{u16(pair >> column % 2 * 16)});
-    } else {
-      const Vector<T, RUN> run = *address(window, row, column);
-      return widen(column % RUN ? run.at[RUN - 1] : run.at[0]);
-    }
+    const auto run = *reinterpret_cast<const Bits<RUN * sizeof(T)>*>(address(window, row, column));
+    return column % RUN ? unpack<T>(run, RUN - 1) : unpack<T>(run, 0);
   }
 
   // Called by a whole warp, long before it reads these rows.

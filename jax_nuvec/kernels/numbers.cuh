@@ -28,15 +28,10 @@ struct Choose<false, A, B> {
   using Type = B;
 };
 
-// Copies through one integer type, or the compiler may move 16-bit elements one at a time.
+// Elements as whole words. The compiler would move 16-bit elements one at a time.
 template <int BYTES>
 using Bits = Vector<typename Choose<BYTES == 2, u16, u32>::Type, BYTES == 2 ? 1 : BYTES / 4>;
 
-template <int SIZE, class T>
-Vector<T, SIZE> load_vector(const T* from) {
-  const auto bits = *reinterpret_cast<const Bits<SIZE * sizeof(T)>*>(from);
-  return __builtin_bit_cast(Vector<T, SIZE>, bits);
-}
 template <class T, int SIZE>
 void store_vector(T* to, const Vector<T, SIZE>& vector) {
   *reinterpret_cast<Bits<sizeof vector>*>(to) = __builtin_bit_cast(Bits<sizeof vector>, vector);
@@ -48,6 +43,15 @@ inline f32 widen(f16 x) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
+}
+
+template <class T, class Words>
+f32 unpack(const Words& words, u32 index) {
+  if constexpr (sizeof(T) == 4) {
+    return __uint_as_float(words.at[index]);
+  } else {
+    return widen(T{u16(words.at[index / 2] >> index % 2 * 16)});
+  }
 }
 
 // Rounds two values to a 16-bit type; `first` takes the lower address.

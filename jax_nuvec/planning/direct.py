@@ -17,7 +17,7 @@ THREADS = 256
 
 _SIZES = 1, 2, 4, 8
 _SUM_BLOCK = 32
-_ADDRESSING_REGISTERS = 40
+_ADDRESSING_REGISTERS = 24
 _LARGEST_GRID = 2**31 - 1
 
 
@@ -65,7 +65,7 @@ class DirectPlan(KernelPlan):
 
     @property
     def resident(self) -> int:
-        return min(65536 // (THREADS * self.registers), 4)
+        return min(65536 // (THREADS * self.registers), 8)
 
     def _lines_per_load(self, operand: Matrix, lines: int, run: int, tiles: float) -> float:
         """How many cache lines a warp's load touches, if it spans this many tiles' lines."""
