@@ -35,9 +35,20 @@ def test_neither_the_number_of_rows_nor_their_values_matter(rng, dtype, precisio
     assert_product(result[0], row, w, TF32_SUM if precision else F32_SUM)
 
 
+def splits_of_a_training_step():
+    step = jax.value_and_grad(lambda x, w: nv.matmul(x, w).sum(), (0, 1))
+    records = nv.explain(step)(like(50_000, 256, dtype=bf16), like(256, 64, dtype=bf16))
+    return {record.k: record.split_k for record in records}
+
+
 def test_it_reaches_gradients_and_a_forced_split_does_not():
-    gradients = jax.value_and_grad(lambda x, w: nv.matmul(x, w).sum(), (0, 1))
-    operands = like(64, 65536, dtype=bf16), like(65536, 65536, dtype=bf16)
-    assert [record.split_k for record in nv.explain(gradients)(*operands)] == [1, 1, 1]
-    with nv.options(split_k=4):
-        assert [record.split_k for record in nv.explain(gradients)(*operands)] == [4, 1, 1]
+    assert splits_of_a_training_step() == {256: 1, 64: 1, 50_000: 1}
+    with nv.options(batch_invariant=False, split_k=2):
+        splits = splits_of_a_training_step()
+    assert splits[256] == 2
+    assert splits[50_000] > 2
+
+
+def test_a_forced_split_is_refused():
+    with nv.options(split_k=2), pytest.raises(ValueError, match="split_k=2 cannot go with"):
+        splits_of_a_training_step()

@@ -43,6 +43,20 @@ def test_hopper_main_loops_with_partial_tiles(h100, rng, layout, kind, method, t
     assert_plan_is_right(problem, plan, device, rng)
 
 
+def test_3xtf32_tiles_of_one_step(h100, rng):
+    """The warpgroups take turns, and neither may run a tile ahead of the other."""
+    problem, device = make_problem("f32", 1024, 1024, 32), crowded(h100)
+    plan = plan_for(problem, device, "wgmma", "3xtf32", (128, 128, 32))
+    assert_plan_is_right(problem, plan, device, rng)
+
+
+def test_a_tile_that_starts_at_an_odd_column_reads_its_own_bias(device, rng):
+    problem = make_problem("bf16", 4, 16, 8, c="row")
+    assert_plan_is_right(
+        problem, plan_for(problem, device, "direct", "fma", (1, 1, 8)), device, rng
+    )
+
+
 @pytest.mark.parametrize("seed", range(240))
 def test_random_shapes_layouts_tiles_and_splits(device, rng, seed):
     dice = random.Random(seed)

@@ -10,7 +10,8 @@ template <class T, bool BY_ROW, Columns COLUMNS>
 struct EpilogueInput {
   Matrix<const T> matrix;
 
-  static constexpr u32 RUN = COLUMNS == ALIGNED_PAIRS ? 2 : 1;
+  // A tile of odd width may start in the middle of a pair.
+  static constexpr u32 RUN = COLUMNS == ALIGNED_PAIRS && TILE_N % 2 == 0 ? 2 : 1;
 
   const Vector<T, RUN>* address(const Window& window, u32 row, u32 column) const {
     const T* found = matrix.origin(window.batch);

@@ -14,8 +14,8 @@ struct FmaProduct {
   void store(f32 sum, const Window& window, u32 row, u32 column) const {
     if (!window.rows.has(row) || !window.columns.has(column)) return;
     Result& stored = *result.address(window.batch, window.rows.first + row, window.columns.first + column);
-    // A 3xTF32 sum is doubted only if it is not finite. The others keep their bits, whatever else
-    // shares their patch.
+    // A 3xTF32 sum is doubted only if it is not finite, which a linear epilogue preserves. The
+    // others keep their bits, whatever else shares their patch.
     if (!BATCH_INVARIANT || !is_finite(widen(stored))) stored = narrow<Result>(epilogue(sum, window, row, column));
   }
 };

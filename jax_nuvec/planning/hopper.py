@@ -89,8 +89,8 @@ class HopperPlan(KernelPlan):
     @property
     def spare_registers(self) -> int:
         sets = {Method.F16X3: 3, Method.TF32X3: 2}.get(self.method, 1)
-        fragments = (3 if self.method is Method.TF32X3 else 2) if self.a_in_registers else 0
-        used = sets * self.tile.n // 2 + fragments * self.tile.k // 2 + _ADDRESSING_REGISTERS
+        fragments = self.tile.k if self.a_in_registers else 0
+        used = sets * self.tile.n // 2 + fragments + _ADDRESSING_REGISTERS
         return self.registers[1] - used
 
     @property

@@ -93,10 +93,11 @@ def _splits_to_try(plan: Plan, device: Device) -> set[int]:
 def candidates(
     problem: Problem, device: Device, constraints: Constraints = _FREE
 ) -> Iterator[Plan]:
-    """Without a forced tile there is always one. What is forced may exceed the workspace limit."""
+    """Without a forced tile there is always one."""
     build = functools.partial(
         build_plan, problem=problem, device=device, batch_invariant=constraints.batch_invariant
     )
+    # Constraints can leave no plan within the limit.
     limit = math.inf if any(constraints) else workspace_limit(problem)
     for kernel, method, swapped in _ways(problem, device, constraints):
         oriented = _oriented(problem, swapped)
@@ -119,6 +120,11 @@ def _describe(sizes: Sequence[int]) -> str:
 
 def ranked_plans(problem: Problem, device: Device, constraints: Constraints = _FREE) -> list[Plan]:
     """Fastest first, by estimate."""
+    if constraints.batch_invariant and (constraints.split_k or 1) > 1:
+        raise ValueError(
+            f"split_k={constraints.split_k} cannot go with batch_invariant=True, which fixes the"
+            " order of summation itself"
+        )
     plans = sorted(
         candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
     )

@@ -47,4 +47,5 @@ def device_to_plan_for(target: str | None, *, exporting: bool) -> Device:
     device = TARGETS[target]
     if exporting or (attached := attached_device()) is None:
         return device
-    return replace(device, runs_on=attached.architecture)
+    shared_bytes = min(device.shared_bytes, attached.shared_bytes)
+    return replace(device, shared_bytes=shared_bytes, runs_on=attached.architecture)

@@ -54,6 +54,8 @@ def compile_kernel(kernel: Kernel) -> Compiled:
         arch=f"sm_{kernel.architecture}{suffix}",
         std="c++20",
         device_as_default_execution_space=True,
+        # Left to the compiler, contraction could differ between two tiles of the same product.
+        fma=False,
         ptxas_options="-v",
     )
     log = io.StringIO()

@@ -27,7 +27,7 @@ struct MainLoop {
   const Accumulators& finish(Sums& sums, int index, const Shape& shape, const Tile& slab) const {
     Accumulators& total = sums.total[index];
     finish_guarded(doubts, shape, slab, [&](int i) {
-      total[i] += fmaf(sums.cross[index][i], 1 / LOW_SCALE, sums.partial[index][i]);
+      total[i] = (total[i] + (sums.cross[index][i] + sums.partial[index][i])) * UNDO_SPLIT_SCALES;
       return is_finite(total[i]);
     });
     return total;

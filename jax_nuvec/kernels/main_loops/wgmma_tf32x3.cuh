@@ -1,7 +1,7 @@
 // True f32 from three TF32 products, in any layout and with no pass over global memory.
 //
 // The consumers split A in registers; the assistants split B in shared memory, turning it K-major as
-// they go. All three products carry LOW_SCALE, so that they can share one accumulator.
+// they go.
 #pragma once
 #include "guard.cuh"
 #include "main_loops/wgmma_job.cuh"
@@ -61,16 +61,15 @@ struct MainLoop {
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
       job.ring.full().wait(job.ring.phase);
-      Fragment fetched[SLICES], high[SLICES], scaled_high[SLICES], low[SLICES];
+      Fragment fetched[SLICES], high[SLICES], low[SLICES];
       job.fetch_a(fetched);
 #pragma unroll
       for (int i = 0; i < 4 * SLICES; ++i) {
         const f32 value = StagedA::quarter<false>(fetched[i / 4], i % 4);
         high[i / 4][i % 4] = high_part(value);
-        scaled_high[i / 4][i % 4] = high_part(value) * LOW_SCALE;
-        low[i / 4][i % 4] = fmaf(value, LOW_SCALE, -scaled_high[i / 4][i % 4]);
+        low[i / 4][i % 4] = low_part(value);
       }
-      wgmma::pin(high), wgmma::pin(scaled_high), wgmma::pin(low), wgmma::pin(partial);
+      wgmma::pin(high), wgmma::pin(low), wgmma::pin(partial);
       job.ring.ready().wait(job.ring.phase);
       const u32 b_high = job.ring.b(), b_low = b_high + SplitB::BYTES;
       if (TAKE_TURNS && (warpgroup == 1 || step > 0)) wait_for_turn(warpgroup);
@@ -83,9 +82,9 @@ struct MainLoop {
       }
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice)
-        mma(partial, scaled_high[slice], SplitB::descriptor(b_high, 0, slice), true);
+        mma(partial, high[slice], SplitB::descriptor(b_high, 0, slice), true);
       wgmma::commit();
-      if (TAKE_TURNS && (warpgroup == 0 || step + 1 < job.steps)) give_turn_to(warpgroup ^ 1);
+      if (TAKE_TURNS) give_turn_to(warpgroup ^ 1);
       wgmma::wait<0>();
       wgmma::pin(partial);
       job.ring.leave().release();
@@ -93,8 +92,10 @@ struct MainLoop {
       for (int i = 0; i < ACCUMULATORS; ++i) { if (EXPERIMENT == 2) sums[i] += partial[i]; else add_compensated(sums[i], partial[i]); }
     }
     finish_guarded(doubts, job.shape, job.slab, [&](int i) {
-      sums[i] = (sums[i] + partial[i]) * (1 / LOW_SCALE);
+      sums[i] = (sums[i] + partial[i]) * UNDO_SPLIT_SCALES;
       return is_finite(sums[i]);
     });
+    // The first warpgroup starts a tile without waiting, so it takes the last turn here.
+    if (TAKE_TURNS && warpgroup == 0) wait_for_turn(warpgroup);
   }
 };
