@@ -6,9 +6,8 @@ fall-back to XLA is an error unless the test allows it.
 
 import os
 
-# Before JAX starts: workers share one GPU, and XLA would spend seconds tuning each fall-back.
+# Before JAX starts: workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 import hypothesis
 import jax

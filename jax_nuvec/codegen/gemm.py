@@ -19,11 +19,21 @@ def gemm_program(plan: Plan, device: Device) -> Program:
     kernel = plan.kernel
     problem, workspace = kernel.problem, kernel.workspace
     steps: list[Launch] = []
+    # The second operand's pass does not depend on the first's, and runs beside it.
     for side, (source, prepared) in enumerate([(problem.a, workspace.a), (problem.b, workspace.b)]):
         if workspace.lines:
-            steps.append(split(source, prepared, workspace.lines[side], problem.batch, device))
+            steps.append(
+                split(
+                    source,
+                    prepared,
+                    workspace.lines[side],
+                    problem.batch,
+                    device,
+                    independent=bool(steps),
+                )
+            )
         elif prepared != source:
-            steps.append(repack(source, prepared, problem.batch, device))
+            steps.append(repack(source, prepared, problem.batch, device, independent=bool(steps)))
     match kernel:
         case HopperPlan():
             steps.append(hopper_gemm(kernel))

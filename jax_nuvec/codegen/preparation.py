@@ -11,7 +11,9 @@ _VALUES_PER_THREAD = 32
 _LARGEST_CLUSTER = 8
 
 
-def repack(source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Device) -> Launch:
+def repack(
+    source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Device, *, independent: bool
+) -> Launch:
     if not packed.is_row_major:
         source, packed = source.transposed, packed.transposed
     transposes = source.column_stride != 1
@@ -24,6 +26,7 @@ def repack(source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Devic
     covered, settings = extent((source.rows, source.columns, 0), batch, schedule)
     fields = *matrix_fields(source, packed), *covered
     settings |= {
+        "INDEPENDENT": independent,
         "Element": "u16" if source.item_bytes == 2 else "u32",
         "TILE_M": rows,
         "TILE_N": columns,
@@ -35,7 +38,13 @@ def repack(source: Matrix, packed: Matrix, batch: tuple[int, ...], device: Devic
 
 
 def split(
-    source: Matrix, parts: Matrix, lines: Matrix, batch: tuple[int, ...], device: Device
+    source: Matrix,
+    parts: Matrix,
+    lines: Matrix,
+    batch: tuple[int, ...],
+    device: Device,
+    *,
+    independent: bool,
 ) -> Launch:
     """Gives a line enough threads to stay in registers, as far as a block or a cluster has them."""
     threads, line_threads = 256, ceil_div(source.columns, _VALUES_PER_THREAD)
@@ -51,6 +60,7 @@ def split(
     covered, settings = extent((source.rows, 1, source.columns), batch, schedule)
     fields = *matrix_fields(source, parts, lines), *covered
     settings |= {
+        "INDEPENDENT": independent,
         "K_MAJOR": source.is_row_major,
         "ALIGNED": is_aligned,
         "LINES": lines_per_block,

@@ -3,7 +3,7 @@
 #include "scheduler.cuh"
 #include "staged_operand.cuh"
 
-// A piece is as long as the operand's alignment allows. Pieces of two bytes are too short for
+// Rows are made of whole, aligned pieces. Pieces of two bytes are too short for
 // cp.async and pass through registers, between start() and finish().
 template <class Staged, int PIECE_BYTES>
 class StageLoader {
@@ -30,11 +30,11 @@ class StageLoader {
     for (int turn = 0; turn < TURNS; ++turn) {
       if (turn * PARTS / TURNS != part || !has_row()) continue;
       const Element* const from = next_ + rows_of(turn) * row_stride + width_of(turn);
-      const int present = rows_of(turn) < rows_left ? min(width_left - width_of(turn), PIECE) : 0;
+      const bool present = rows_of(turn) < rows_left && width_of(turn) < width_left;
       if constexpr (ASYNCHRONOUS) {
-        async_copy::start<PIECE_BYTES>(stage + offset(turn), from, max(present, 0) * sizeof(Element));
+        async_copy::start<PIECE_BYTES>(stage + offset(turn), from, present);
       } else {
-        fetched_[turn] = present > 0 ? *from : Element{};
+        fetched_[turn] = present ? *from : Element{};
       }
     }
   }

@@ -76,7 +76,7 @@ void run_direct(const DirectFrame& frame, SumShare sum_share) {
   // Threads past the end repeat the last tile, so that every thread reaches the barrier.
   const Index last = frame.schedule.total - 1;
   const Window window(frame.shape, frame.schedule.tile_by_rows<TILE_M, TILE_N>(frame.shape, min(ordinal, last)));
-  wait_for_previous_kernel();
+  const AfterPreviousKernel ordered;
   TileSums sums;
   sum_share(sums, window);
   add_across_k_lanes(sums);

@@ -1,5 +1,6 @@
 // The Hopper GEMM: a persistent, warp-specialised kernel. One thread loads stages by TMA, and each
 // consumer warpgroup multiplies 64 rows of a tile, applies the epilogue and stores them.
+#include "pair.cuh"
 #include "pipeline.cuh"
 #include "store.cuh"
 
@@ -20,13 +21,18 @@ struct Arguments {
 
 template <class Visit>
 void for_each_tile(const Arguments& args, Visit visit) {
-  args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
+  if constexpr (PAIRED) {
+    visit(args.schedule.tile_at<TILE_M, TILE_N>(args.shape, blockIdx.x / 2));
+  } else {
+    args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
+  }
 }
 
-// A tile's K in stages, of which the main loop takes STEP_GROUP at a time.
+// This block's part of a tile's K, in stages. A main loop or a pair needs a multiple of STEP_GROUP.
 inline Range steps_of(const Arguments& args, const Tile& tile) {
   const Range k = args.shape.k_range(tile.batch);
-  return {k.first / STEP_DEPTH, ceil_div(k.count, STEP_GROUP * STEP_DEPTH) * STEP_GROUP};
+  const u32 first = k.first / STEP_DEPTH, count = ceil_div(k.count, STEP_GROUP * STEP_DEPTH) * STEP_GROUP;
+  return PAIRED ? Range{first + blockIdx.x % 2 * count / 2, count / 2} : Range{first, count};
 }
 
 inline void produce(const Arguments& args, Ring ring) {
@@ -42,6 +48,8 @@ inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
     args.epilogue.prefetch<SLAB_ROWS>({args.shape, slab});
     Accumulators sums;
     args.main_loop.multiply(sums, {ring, store, args.shape, slab, warp, steps_of(args, slab).count});
+    if constexpr (PAIRED)
+      if (!add_across_pair(sums, ring.stages, warp)) return;
     store.accept(sums, args.epilogue, slab);
   });
   store.finish();
@@ -59,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, RESID
     if constexpr (STORE_BY_TMA) tma::prefetch(args.result_map);
   }
   ring.init();
-  wait_for_previous_kernel();
+  const AfterPreviousKernel ordered;
 
   constexpr bool REBALANCE = CONSUMER_REGISTERS > PRODUCER_REGISTERS;
   if (warp < CONSUMER_WARPS) {

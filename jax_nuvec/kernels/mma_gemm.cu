@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const u32 warp = threadIdx.x / WARP;
   const u32 top = warp / WARPS_N * SLABS * SLAB_ROWS, left = warp % WARPS_N * SLAB_COLUMNS;
   const Tile tile = args.schedule.tile_at<TILE_M, TILE_N>(args.shape, blockIdx.x);
-  wait_for_previous_kernel();
+  const AfterPreviousKernel ordered;
   MainLoop::Sums sums = {};
   accumulate(sums, args, tile, shared_address(memory), top, left);
 

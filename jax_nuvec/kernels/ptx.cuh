@@ -17,10 +17,25 @@ inline bool elect_one_lane() {
 }
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// A kernel may start while its predecessor ends, and must call this before it touches global memory.
-inline void wait_for_previous_kernel() {
-  if constexpr (ARCHITECTURE >= 90) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+// A kernel may start while its predecessor ends, and must make one of these before it touches global memory.
+// One that is INDEPENDENT of its predecessor runs beside it. Its first block waits all the same, so
+// that its end still tells the next kernel that both have ended.
+template <bool INDEPENDENT = false>
+struct AfterPreviousKernel {
+  AfterPreviousKernel() {
+    if constexpr (ARCHITECTURE >= 90) {
+      if constexpr (!INDEPENDENT) wait();
+      asm volatile("griddepcontrol.launch_dependents;");
+    }
+  }
+  ~AfterPreviousKernel() {
+    if constexpr (ARCHITECTURE >= 90 && INDEPENDENT)
+      if (blockIdx.x == 0) wait();
+  }
+
+ private:
+  static void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+};
 
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -62,6 +77,10 @@ inline u32 address_in(u32 rank, u32 address) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
+}
+
+inline void store_four(u32 remote, const f32* values) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 inline void atomic_max(u32 remote, u32 value) {
@@ -156,14 +175,18 @@ void store_matrices(u32 address, const u32* words) {
 
 namespace async_copy {
 
-// Reads `present` of the BYTES and fills the rest with zeros.
+// Writes zeros in place of what is not `present`.
 template <int BYTES>
-void start(u32 to, const void* from, u32 present) {
+void start(u32 to, const void* from, bool present) {
+#define START_COPY(cache) \
+  asm volatile("{.reg .pred absent; setp.eq.b32 absent, %2, 0;" \
+               "cp.async." cache ".shared.global.L2::128B [%0], [%1], %3, absent;}" ::"r"(to), "l"(from), "r"(int(present)), "n"(BYTES))
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present));
+    START_COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(present), "n"(BYTES));
+    START_COPY("ca");
   }
+#undef START_COPY
 }
 inline void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -17,7 +17,7 @@ constexpr int LANES_ACROSS = TRANSPOSES ? 4 : RUNS_ACROSS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
-  wait_for_previous_kernel();
+  const AfterPreviousKernel<INDEPENDENT> ordered;
   args.schedule.for_each_tile<TILE_M, TILE_N>(args.shape, [&](const Tile& tile) {
     const auto for_each_run = [&](auto visit) {
 #pragma unroll

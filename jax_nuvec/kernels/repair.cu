@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   __shared__ u32 words[THREADS];
   const FmaProduct& product = args.product;
-  wait_for_previous_kernel();
+  const AfterPreviousKernel ordered;
 #pragma unroll 1
   for (Index first = blockIdx.x; first < Index(product.schedule.total);
        first += TILES_PER_SCAN * gridDim.x) {

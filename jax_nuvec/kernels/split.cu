@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                               tile.row + threadIdx.x < Index(args.shape.m);
   if (threadIdx.x < LINES) largest_bits[threadIdx.x] = 0;
   cluster::sync_shared<CLUSTER>();
-  wait_for_previous_kernel();
+  const AfterPreviousKernel<INDEPENDENT> ordered;
   if (describes_line) lines[threadIdx.x].lossy = 0;
 
   ThreadShare share(args, tile);

@@ -2,45 +2,59 @@
 
 import math
 
-from jax_nuvec.planning import rates
 from jax_nuvec.planning.plan import Plan
-from jax_nuvec.planning.problem import ceil_div
+from jax_nuvec.planning.rates import CYCLES_PER_US, Gpu, Passes
 from jax_nuvec.runtime.device import Device
 
 
 def _slowest(*times: float) -> float:
     """The largest, plus a little for each of the others that comes close to it."""
-    return sum(time**rates.GPU.sharpness for time in times) ** (1 / rates.GPU.sharpness)
+    return sum(time**Gpu.sharpness for time in times) ** (1 / Gpu.sharpness)
 
 
 def _multiplying_us(plan: Plan, device: Device) -> float:
-    demand, problem, gpu = plan.kernel.demand(), plan.problem, rates.GPU
-    tiles_per_sm = ceil_div(demand.tiles, device.multiprocessors)
-    waves = max(1, math.ceil(tiles_per_sm / demand.resident - 0.25))
-    busy = max(demand.busy_cycles, demand.l2_bytes / gpu.sm_bytes_per_cycle)
-    on_sm = max(tiles_per_sm * busy, waves * demand.latency_cycles)
-    in_l2 = demand.tiles * demand.l2_bytes / (device.multiprocessors * gpu.l2_bytes_per_cycle)
-    moved = problem.a, problem.b, problem.result, *problem.inputs
-    in_memory = sum(map(plan.problem.bytes_of, moved)) / gpu.memory_bytes_per_us
-    return demand.start_us + _slowest(
-        on_sm / rates.CYCLES_PER_US, in_l2 / rates.CYCLES_PER_US, in_memory
+    demand, problem = plan.kernel.demand(), plan.problem
+    average = demand.tiles / device.multiprocessors
+    most = math.ceil(average)
+    waves = max(1, math.ceil(most / demand.resident - 0.25))
+    l2_bytes = demand.depth * sum(reading.l2_bytes_per_k for reading in demand.readings)
+    on_sm = max(
+        (most - Gpu.tail_refund * (most - average)) * demand.busy_cycles,
+        waves * demand.latency_cycles,
     )
+    in_l2 = l2_bytes * max(most / Gpu.sm_bytes_per_cycle, average / Gpu.l2_bytes_per_cycle)
+    memory_bytes: float = sum(map(problem.bytes_of, (problem.result, *problem.inputs)))
+    for operand, reading in zip((problem.a, problem.b), demand.readings, strict=True):
+        # A tile that spans the stored rows reads one long run.
+        is_cut = reading.row_bytes < operand.as_stored.columns * operand.item_bytes
+        memory_bytes += problem.bytes_of(operand) * (
+            1 + is_cut * Gpu.memory_row_bytes / reading.row_bytes
+        )
+    limits = on_sm / CYCLES_PER_US, in_l2 / CYCLES_PER_US, memory_bytes / Gpu.memory_bytes_per_us
+    return demand.start_us + _slowest(*limits)
 
 
-def _other_passes_us(plan: Plan) -> float:
-    problem, workspace, gpu = plan.kernel.problem, plan.kernel.workspace, rates.GPU
-    time = gpu.repair_us * plan.choice.method.is_guarded
-    for source, prepared in (problem.a, workspace.a), (problem.b, workspace.b):
-        moved = 2 * problem.bytes_of(source)
-        if workspace.lines:
-            moved += int(moved * gpu.column_split) * (not source.is_row_major)
-            time += gpu.split_us + moved / gpu.split_bytes_per_us
-        elif prepared != source:
-            time += gpu.repack_us + moved / gpu.repack_bytes_per_us
-    if plan.splits > 1:
-        time += gpu.reduce_us + problem.bytes_of(problem.result) / gpu.reduce_bytes_per_us
-    return time
+def _preparing_us(plan: Plan) -> float:
+    problem, workspace = plan.kernel.problem, plan.kernel.workspace
+    sides = (problem.a, workspace.a), (problem.b, workspace.b)
+    if not (sources := [source for source, prepared in sides if prepared != source]):
+        return 0
+    start_us, rate, slowdown = Passes.repack_us, Passes.repack_bytes_per_us, 0.0
+    if workspace.lines:
+        start_us, rate, slowdown = (
+            Passes.split_us,
+            Passes.split_bytes_per_us,
+            Passes.column_split_slowdown,
+        )
+    moved = sum(2 * problem.bytes_of(x) * (1 + slowdown * (not x.is_row_major)) for x in sources)
+    return start_us + Passes.second_operand_us * (len(sources) - 1) + moved / rate
 
 
 def estimate(plan: Plan, device: Device) -> float:
-    return _multiplying_us(plan, device) + _other_passes_us(plan)
+    time = _preparing_us(plan) + _multiplying_us(plan, device)
+    if plan.choice.method.is_guarded:
+        time += Passes.repair_us
+    if plan.splits > 1:
+        partials = plan.kernel.problem
+        time += Passes.reduce_us + partials.bytes_of(partials.result) / Passes.reduce_bytes_per_us
+    return time

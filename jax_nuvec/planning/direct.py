@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jax_nuvec.planning import rates
-from jax_nuvec.planning.plan import Choice, Demand, KernelPlan, Method, Schedule, Tile, useful_sizes
+from jax_nuvec.planning.demand import Demand, Reading
+from jax_nuvec.planning.plan import Choice, KernelPlan, Method, Schedule, Tile, useful_sizes
 from jax_nuvec.planning.problem import CACHE_LINE, Matrix, Problem, ceil_div, power_of_two_from
 from jax_nuvec.planning.workspace import lay_out
 from jax_nuvec.runtime.device import Device
@@ -88,7 +89,7 @@ class DirectPlan(KernelPlan):
         return min(k_lanes, 32) if self.k_fastest else max(1, 32 * k_lanes // THREADS)
 
     def demand(self) -> Demand:
-        (m, n, k), problem, rate, schedule = self.tile, self.problem, rates.DIRECT, self.schedule
+        (m, n, k), problem, rate, schedule = self.tile, self.problem, rates.Direct, self.schedule
         k_lanes, item_bytes = self.choice.k_lanes, problem.a.item_bytes
 
         def spanned(tiles: float) -> tuple[float, float]:
@@ -115,15 +116,20 @@ class DirectPlan(KernelPlan):
             * (rate.shuffle_cycles * math.log2(k_lanes) + rate.input_cycles * len(problem.inputs))
         )
         ending += (
-            stores * (rate.store_cycles + rate.store_line_cycles * store_lines) + rate.setup_cycles
+            stores
+            * (
+                rate.store_cycles
+                + rate.store_line_cycles * store_lines
+                + rate.gapped_store_cycles * (stores > m)
+            )
+            + rate.setup_cycles
         )
         warp_cycles = self.passes * (max(l1, issue) + rate.overlap_loss * min(l1, issue)) + ending
         tiles = min(THREADS / k_lanes, schedule.total)
         down, across = spanned(tiles)
         matrices = tiles / (down * across)
         row_bytes = k_lanes * k * item_bytes
-        lines = down * m * rates.read_waste(problem.a, down * m, row_bytes)
-        lines += across * n * rates.read_waste(problem.b, across * n, row_bytes)
+        shared_sums = m * n * (k_lanes // self._k_lanes_in_warp - 1)
         return Demand(
             start_us=rate.start_us,
             tiles=self.blocks,
@@ -131,8 +137,13 @@ class DirectPlan(KernelPlan):
             busy_cycles=warp_cycles * THREADS / 32,
             latency_cycles=self.passes * rate.pass_latency
             + warp_cycles * rate.lone_slowdown
+            + shared_sums * rate.barrier_latency
             + rate.tile_latency,
-            l2_bytes=matrices * lines * problem.depth * item_bytes * rate.l2_share,
+            depth=matrices * problem.depth * rate.l2_share,
+            readings=(
+                Reading(problem.a, down * m, row_bytes),
+                Reading(problem.b, across * n, row_bytes),
+            ),
         )
 
 
@@ -142,7 +153,7 @@ def build(choice: Choice, problem: Problem, device: Device) -> DirectPlan | None
     legal = m in _SIZES and n in _SIZES and _SUM_BLOCK % k == 0 and THREADS % choice.k_lanes == 0
     if not legal or m * n > 32 or not result.is_row_major:
         return None
-    plan = DirectPlan(choice, problem, lay_out(problem, Method.FMA, repacks=False, b_k_major=False))
+    plan = DirectPlan(choice, problem, lay_out(problem, Method.FMA))
     return plan if plan.resident > 0 and plan.blocks <= _LARGEST_GRID else None
 
 

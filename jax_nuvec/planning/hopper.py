@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jax_nuvec.planning import rates
+from jax_nuvec.planning.demand import Demand, Reading
 from jax_nuvec.planning.plan import (
     LARGEST_NARROW_INDEX,
     SLAB_ROWS,
     Choice,
-    Demand,
     KernelPlan,
     Method,
     Schedule,
@@ -61,6 +61,8 @@ class HopperPlan(KernelPlan):
     @cached_property
     def blocks(self) -> int:
         """Equal shares finish no later than a full grid, and draw less power."""
+        if self.choice.paired:
+            return 2 * self.schedule.total
         clusters = self.device.multiprocessors * self.choice.resident // self.choice.cluster
         waves = ceil_div(self.schedule.total, clusters)
         return ceil_div(self.schedule.total, waves) * self.choice.cluster
@@ -103,11 +105,13 @@ class HopperPlan(KernelPlan):
 
     @property
     def step_group(self) -> int:
-        return 2 if self.method is Method.F16X3 else 1
+        return 2 if self.method is Method.F16X3 or self.choice.paired else 1
 
     @property
     def steps(self) -> int:
-        return round_up(ceil_div(self.problem.depth, self.tile.k), self.step_group)
+        """Of one block, for one tile."""
+        steps = round_up(ceil_div(self.problem.depth, self.tile.k), self.step_group)
+        return steps // (1 + self.choice.paired)
 
     @property
     def stage_bytes(self) -> int:
@@ -122,25 +126,32 @@ class HopperPlan(KernelPlan):
     def chunk_bytes(self) -> int:
         return SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
 
-    @property
-    def staging_bytes(self) -> int:
-        """For each consumer warp. The running sums of 3×f16 rest there, so it holds a slab."""
-        return SLAB_ROWS * self.tile.n * 4 if self.method is Method.F16X3 else 2 * self.chunk_bytes
+    def _stages_beside(self, staging_bytes: int) -> int:
+        share = (self.device.shared_bytes + 1024) // self.choice.resident - 1024
+        return (share - self._bytes_after_stages(staging_bytes)) // (
+            self.stage_bytes + _BARRIER_BYTES
+        )
 
-    @property
-    def _bytes_after_stages(self) -> int:
+    def _bytes_after_stages(self, staging_bytes: int) -> int:
         """At least a whole panel of A, since wgmma reads 64 rows of the last stage regardless."""
-        return max(self.consumer_warps * self.staging_bytes, WARPGROUP_ROWS * CACHE_LINE)
+        return max(self.consumer_warps * staging_bytes, WARPGROUP_ROWS * CACHE_LINE)
+
+    @cached_property
+    def staging_bytes(self) -> int:
+        """For each consumer warp: two chunks, unless a fourth stage needs the room."""
+        if self.method.is_guarded:
+            # The running sums rest there.
+            return SLAB_ROWS * self.tile.n * 4
+        return self.chunk_bytes * (2 if self._stages_beside(2 * self.chunk_bytes) >= 4 else 1)
 
     @cached_property
     def stages(self) -> int:
-        share = (self.device.shared_bytes + 1024) // self.choice.resident - 1024
-        fitting = (share - self._bytes_after_stages) // (self.stage_bytes + _BARRIER_BYTES)
-        return min(fitting, _MOST_STAGES)
+        return min(self._stages_beside(self.staging_bytes), _MOST_STAGES)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + _BARRIER_BYTES) + self._bytes_after_stages
+        stages = self.stages * (self.stage_bytes + _BARRIER_BYTES)
+        return stages + self._bytes_after_stages(self.staging_bytes)
 
     @cached_property
     def stores_by_tma(self) -> bool:
@@ -163,44 +174,73 @@ class HopperPlan(KernelPlan):
         spare = self.spare_registers - 8 * (1 + len(self.problem.inputs) + (not self.stores_by_tma))
         return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
 
-    def demand(self) -> Demand:
-        (m, n, k), problem, rate = self.tile, self.problem, rates.HOPPER
-        row_bytes, cluster = k * problem.a.item_bytes, self.choice.cluster
-        slices = row_bytes // 32 * {Method.TF32X3: 3, Method.F16X3: 1.5}.get(self.method, 1)
+    def _step_cycles(self) -> tuple[float, float]:
+        """How long a step keeps the SM busy, and how long it takes one warpgroup."""
+        (m, n, k), rate = self.tile, rates.Hopper
+        row_bytes, is_tf32x3 = k * self.problem.a.item_bytes, self.method is Method.TF32X3
+        products = {
+            Method.TF32X3: 3 * rate.tf32x3_slowdown,
+            Method.F16X3: 1.5 * rate.f16x3_slowdown,
+        }
         shared_reads = n / 4 + (0 if self.a_in_registers else 16)
-        tensor = m // WARPGROUP_ROWS * slices * max(n / 2, shared_reads)
-        tensor *= rate.tf32x3_slowdown if self.method is Method.TF32X3 else 1
+        warpgroup = row_bytes // 32 * products.get(self.method, 1) * max(n / 2, shared_reads)
+        tensor = warpgroup * m / WARPGROUP_ROWS
         fill = (self.a_lines + n) * row_bytes / rate.fill_bytes_per_cycle
-        step = max(tensor, fill) + rate.overlap_loss * min(tensor, fill)
-        stall = rate.step_latency + rate.register_latency * self.a_in_registers
-        stall += rate.split_latency * (self.method is Method.TF32X3) * n / 64
-        lone_step = max(tensor * WARPGROUP_ROWS / m + stall, step, rates.LOAD_LATENCY / self.stages)
-        store = n * problem.result.item_bytes
-        store *= rate.store_cycles if self.stores_by_tma else rate.lane_store_cycles
-        store *= 1 + rate.transposed_store * (not problem.result.is_row_major)
-        store += (
-            rate.input_cycles * n * len(problem.inputs)
-            + rate.guard_cycles * n * self.method.is_guarded
+        busy = max(tensor, fill) + rate.overlap_loss * min(tensor, fill)
+        stalls = (
+            rate.step_latency
+            + rate.register_latency * self.a_in_registers
+            + rate.split_latency * is_tf32x3
         )
-        a, b = self.workspace.a, self.workspace.b
-        a_lines = min(m, problem.m) * rates.read_waste(a, m, row_bytes)
-        b_lines = min(n, problem.n) * rates.read_waste(b, n, row_bytes)
+        return busy, max(warpgroup + stalls, rates.Gpu.load_latency / self.stages)
+
+    def _store_cycles(self) -> float:
+        result, rate = self.problem.result, rates.Hopper
+        cycles = rate.store_cycles * result.item_bytes
+        if not self.stores_by_tma:
+            cycles += rate.lane_store_cycles * (1 + 2 / result.longest_run(2))
+        cycles *= 1 + rate.transposed_slowdown * (not result.is_row_major)
+        cycles += (
+            rate.input_cycles * len(self.problem.inputs)
+            + rate.guard_cycles * self.method.is_guarded
+        )
+        return cycles * self.tile.n
+
+    def demand(self) -> Demand:
+        (m, n, k), choice, rate = self.tile, self.choice, rates.Hopper
+        (busy, latency), store = self._step_cycles(), self._store_cycles()
+        busy = self.steps * busy + store * m / 128 * rate.store_share
+        # 3×f16 reads two elements for each value.
+        widening = self.problem.a.item_bytes // self.workspace.a.item_bytes
+        step_bytes, has_neighbour = (
+            k * self.problem.a.item_bytes,
+            self.schedule.down > 1 and not choice.paired,
+        )
+        b_share = (
+            rate.multicast_share if choice.cluster > 1 else rate.neighbour_share**has_neighbour
+        )
         return Demand(
-            start_us=rate.start_us + rate.cluster_us * (cluster > 1),
-            tiles=self.schedule.total * cluster,
-            resident=self.choice.resident,
-            busy_cycles=self.steps * step + store * m / 128 * rate.store_busy,
-            latency_cycles=self.steps * lone_step + rate.tile_latency + store,
-            l2_bytes=(a_lines + b_lines * (rate.multicast_share if cluster > 1 else 1))
-            * problem.depth
-            * problem.a.item_bytes,
+            start_us=rate.start_us
+            + rate.cluster_us * (choice.cluster > 1)
+            + rate.pair_us * choice.paired,
+            tiles=self.schedule.total * choice.cluster * (1 + choice.paired),
+            resident=choice.resident,
+            busy_cycles=busy,
+            latency_cycles=max(busy, self.steps * latency + store) + rate.tile_latency,
+            depth=self.problem.depth * widening / (1 + choice.paired),
+            readings=(
+                Reading(self.workspace.a, m, step_bytes, by_panels=True),
+                Reading(self.workspace.b, n, step_bytes, b_share, by_panels=True),
+            ),
         )
 
 
 def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None:
     """None if the kernel cannot run this way."""
     legal = all(map(range.__contains__, legal_sizes(choice.method), choice.tile))
-    variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
+    variants = (
+        ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1), (4, 1))
+    )
     if device.architecture != 90 or not legal or (choice.cluster, choice.resident) not in variants:
         return None
     if (
@@ -208,8 +248,13 @@ def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None
         or len(problem.batch) > MAX_BATCH_AXES
     ):
         return None
+    if choice.paired and (choice.method.is_guarded or choice.cluster * choice.resident > 1):
+        return None
     workspace = lay_out(
-        problem, choice.method, repacks=True, b_k_major=choice.method is Method.TF32
+        problem,
+        choice.method,
+        max(choice.alignment, TMA_ALIGNMENT),
+        b_k_major=choice.method is Method.TF32,
     )
     plan = HopperPlan(choice, problem, workspace, device)
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.
@@ -237,12 +282,23 @@ def choices(
 ) -> Iterator[Choice]:
     if device.architecture != 90:
         return
-    for shape in [tile] if tile else _usual_tiles(problem, method):
-        choice = Choice(NAME, method, shape, repacks=True)
+    alignments = [TMA_ALIGNMENT]
+    has_slow_rows = any(TMA_ALIGNMENT <= x.alignment < 64 for x in (problem.a, problem.b))
+    if has_slow_rows and min(problem.m, problem.n) > 1024 and not method.is_guarded:
+        alignments.append(64)
+    for shape, alignment in itertools.product(
+        [tile] if tile else _usual_tiles(problem, method), alignments
+    ):
+        choice = Choice(NAME, method, shape, alignment=alignment)
         yield choice
         tiles = Schedule.covering(problem.result, problem.batch, shape.m, shape.n).total
-        if tiles > device.multiprocessors:
-            if shape.m == WARPGROUP_ROWS:
-                yield choice._replace(resident=2)
-            elif problem.m > shape.m and shape.n >= 128:
-                yield choice._replace(cluster=2)
+        if 2 * tiles <= device.multiprocessors and problem.k >= 16 * shape.k:
+            yield choice._replace(paired=True)
+        if tiles > device.multiprocessors and shape.m == WARPGROUP_ROWS:
+            yield choice._replace(resident=2)
+        if (
+            2 * tiles > device.multiprocessors
+            and problem.m > shape.m > WARPGROUP_ROWS
+            and shape.n >= 128
+        ):
+            yield choice._replace(cluster=2)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jax_nuvec.planning import rates
+from jax_nuvec.planning.demand import Demand, Reading
 from jax_nuvec.planning.plan import (
     LARGEST_NARROW_INDEX,
     SLAB_ROWS,
     Choice,
-    Demand,
     KernelPlan,
     Method,
     Schedule,
@@ -63,8 +63,11 @@ class MmaPlan(KernelPlan):
 
     @cached_property
     def piece_bytes(self) -> tuple[int, ...]:
-        """Of each load of A and of B."""
-        return tuple(min(x.alignment, TMA_ALIGNMENT) for x in (self.workspace.a, self.workspace.b))
+        """Of each load of A and of B. A repacked operand's rows are padded with zeros."""
+        sides = (self.problem.a, self.workspace.a), (self.problem.b, self.workspace.b)
+        return tuple(
+            x.longest_run(8) * x.item_bytes if x == used else TMA_ALIGNMENT for x, used in sides
+        )
 
     @property
     def stage_bytes(self) -> int:
@@ -118,7 +121,7 @@ class MmaPlan(KernelPlan):
             self.tile,
             self.warp_tile,
             self.problem,
-            rates.MMA,
+            rates.Mma,
         )
         row_bytes, warps = k * problem.a.item_bytes, self.threads // 32
         slices, steps = row_bytes // 32, ceil_div(problem.depth, k)
@@ -141,12 +144,8 @@ class MmaPlan(KernelPlan):
             * (rate.store_cycles + rate.run_cycles / problem.result.longest_run(8))
         )
         store += rows * columns / 32 * rate.input_cycles * len(problem.inputs)
-        waits = rates.LOAD_LATENCY / (self.stages - 1)
+        waits = rates.Gpu.load_latency / (self.stages - 1)
         lone_step = max(warp_step * rate.lone_slowdown, waits) + rate.step_latency
-        a, b = self.workspace.a, self.workspace.b
-        lines = min(m, problem.m) * rates.read_waste(a, m, row_bytes) + min(
-            n, problem.n
-        ) * rates.read_waste(b, n, row_bytes)
         prologue = loads * (self.stages - 1) + rate.setup_cycles
         return Demand(
             start_us=rate.start_us,
@@ -156,7 +155,11 @@ class MmaPlan(KernelPlan):
             latency_cycles=steps * lone_step
             + (store + prologue) * rate.lone_slowdown
             + rate.tile_latency,
-            l2_bytes=lines * problem.depth * problem.a.item_bytes,
+            depth=problem.depth * rate.l2_share,
+            readings=(
+                Reading(self.workspace.a, m, row_bytes),
+                Reading(self.workspace.b, n, row_bytes),
+            ),
         )
 
 
@@ -167,7 +170,7 @@ def build(choice: Choice, problem: Problem, device: Device) -> MmaPlan | None:
     )
     if not legal or choice.method is Method.F16X3:
         return None
-    workspace = lay_out(problem, choice.method, repacks=choice.repacks, b_k_major=False)
+    workspace = lay_out(problem, choice.method, choice.alignment)
     plan = MmaPlan(choice, problem, workspace, device)
     fits = plan.registers <= _MOST_REGISTERS and plan.resident > 0
     return plan if fits and plan.schedule.total <= LARGEST_NARROW_INDEX else None
@@ -194,4 +197,4 @@ def choices(
     for shape in [tile] if tile else _usual_tiles(problem, method):
         yield Choice(NAME, method, shape)
         if may_repack:
-            yield Choice(NAME, method, shape, repacks=True)
+            yield Choice(NAME, method, shape, alignment=TMA_ALIGNMENT)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from jax_nuvec.planning.demand import Demand
 from jax_nuvec.planning.problem import Matrix, Problem, ceil_div
 
 SLAB_ROWS = 16
@@ -42,8 +43,10 @@ class Choice(NamedTuple):
     swapped: bool = False
     """Whether the kernel computes the transposed product."""
     splits: int = 1
-    repacks: bool = False
-    """Whether operands whose rows are not 16-byte aligned are copied first."""
+    paired: bool = False
+    """Whether two blocks share each part of K, and add their sums through shared memory."""
+    alignment: int = 1
+    """In bytes. An operand whose rows are less aligned is copied first."""
     cluster: int = 1
     """Blocks that share their loads of B."""
     resident: int = 1
@@ -78,20 +81,6 @@ class Workspace:
     lines: tuple[Matrix, ...] = ()
     """The scale and the count of lossy values of each line of `a` and of `b`, for 3×f16."""
     doubts_offset: int | None = None
-
-
-class Demand(NamedTuple):
-    """What a kernel asks of the GPU, counted for one block's tile."""
-
-    start_us: float
-    tiles: int
-    resident: float
-    """Tiles that one SM works on at once."""
-    busy_cycles: float
-    """Of the SM's most heavily used unit."""
-    latency_cycles: float
-    """From start to end, if the tile had the SM to itself."""
-    l2_bytes: float
 
 
 @dataclass(frozen=True)
@@ -140,4 +129,9 @@ class Plan:
 
     @property
     def splits(self) -> int:
+        """The parts of K whose sums meet in the workspace, if there are several."""
         return self.kernel.problem.matrices // self.problem.matrices
+
+    @property
+    def parts_of_k(self) -> int:
+        return self.splits * (1 + self.choice.paired)

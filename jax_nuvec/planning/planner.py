@@ -55,8 +55,11 @@ def build_plan(
     methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
     if choice.kernel not in _KERNELS or choice.method not in methods:
         return None
+    if choice.paired and choice.kernel != hopper.NAME:
+        return None
     problem = _oriented(problem, choice.swapped)
-    depth = round_up(ceil_div(problem.k, choice.splits), math.lcm(_PART_GRANULE, choice.tile.k))
+    granule = math.lcm(_PART_GRANULE, choice.tile.k * (1 + choice.paired))
+    depth = round_up(ceil_div(problem.k, choice.splits), granule)
     kernel = _KERNELS[choice.kernel].build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel, batch_invariant)
 
@@ -99,14 +102,15 @@ def candidates(
     )
     # Constraints can leave no plan within the limit.
     limit = math.inf if any(constraints) else workspace_limit(problem)
+    may_split = not (constraints.split_k or constraints.batch_invariant)
     for kernel, method, swapped in _ways(problem, device, constraints):
         oriented = _oriented(problem, swapped)
         for choice in _KERNELS[kernel].choices(oriented, method, device, constraints.tile):
             choice = choice._replace(swapped=swapped, splits=constraints.split_k or 1)
-            if (plan := build(choice)) is None:
+            if (choice.paired and not may_split) or (plan := build(choice)) is None:
                 continue
             plans = [plan]
-            if not (constraints.split_k or constraints.batch_invariant):
+            if may_split:
                 split = (build(choice._replace(splits=n)) for n in _splits_to_try(plan, device))
                 plans += filter(None, split)
             yield from (plan for plan in plans if plan.kernel.workspace.size <= limit)
@@ -172,7 +176,7 @@ def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Pl
     if (
         plan
         and (choice.kernel, choice.method, choice.swapped) in ways
-        and not (invariant and plan.splits > 1)
+        and not (invariant and plan.parts_of_k > 1)
     ):
         return plan
     path = tunings.tunings_path()

@@ -56,11 +56,18 @@ def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
 
 def _decode_choice(entry: Any) -> Choice:
     choice = Choice(**{**entry, "method": Method(entry["method"]), "tile": Tile(*entry["tile"])})
-    counts = *choice.tile, choice.splits, choice.cluster, choice.resident, choice.k_lanes
+    counts = (
+        *choice.tile,
+        choice.splits,
+        choice.alignment,
+        choice.cluster,
+        choice.resident,
+        choice.k_lanes,
+    )
     if not all(type(count) is int and count > 0 for count in counts):
         raise ValueError("sizes and counts must be positive integers")
-    if not (type(choice.kernel) is str and type(choice.swapped) is type(choice.repacks) is bool):
-        raise ValueError("kernel must be a string, and swapped and repacks true or false")
+    if not (type(choice.kernel) is str and type(choice.swapped) is type(choice.paired) is bool):
+        raise ValueError("kernel must be a string, and swapped and paired true or false")
     return choice
 
 

@@ -75,20 +75,23 @@ class _Allocator:
         offset = self.reserve(math.prod(batch) * like.rows * pitch * ITEM_BYTES[dtype])
         return replace(matrix, offset_bytes=offset)
 
-    def aligned(self, operand: Matrix, *, k_major: bool) -> Matrix:
+    def aligned(self, operand: Matrix, alignment: int, *, k_major: bool) -> Matrix:
         """The operand if its rows are aligned, and K-major where required, or else a copy."""
         if not (k_major or operand.is_row_major):
-            return self.aligned(operand.transposed, k_major=True).transposed
-        if operand.is_row_major and operand.alignment >= TMA_ALIGNMENT:
-            return operand
+            return self.aligned(operand.transposed, alignment, k_major=True).transposed
         # Long rows start on a cache line, which TMA reads fastest.
         row_bytes = operand.columns * operand.item_bytes
-        pitch = round_up(row_bytes, CACHE_LINE if row_bytes > 1024 else TMA_ALIGNMENT)
+        attainable = CACHE_LINE if row_bytes > 1024 else TMA_ALIGNMENT
+        if operand.is_row_major and operand.alignment >= min(alignment, attainable):
+            return operand
+        pitch = round_up(row_bytes, attainable)
         return self.matrix(operand, operand.dtype, operand.columns, pitch // operand.item_bytes)
 
 
 @functools.lru_cache(maxsize=256)
-def lay_out(problem: Problem, method: Method, *, repacks: bool, b_k_major: bool) -> Workspace:
+def lay_out(
+    problem: Problem, method: Method, alignment: int = 1, *, b_k_major: bool = False
+) -> Workspace:
     allocator = _Allocator(problem)
     a, b = problem.a, problem.b
     lines: tuple[Matrix, ...] = ()
@@ -96,8 +99,9 @@ def lay_out(problem: Problem, method: Method, *, repacks: bool, b_k_major: bool)
         depth = 2 * round_up(problem.k, PART_RUN)
         lines = tuple(allocator.matrix(x, "line", 1, 1) for x in (a, b))
         a, b = (allocator.matrix(x, "f16", depth, depth) for x in (a, b))
-    elif repacks:
-        a, b = allocator.aligned(a, k_major=False), allocator.aligned(b, k_major=b_k_major)
+    else:
+        a = allocator.aligned(a, alignment, k_major=False)
+        b = allocator.aligned(b, alignment, k_major=b_k_major)
     doubts = None
     if method.is_guarded:
         patches = ceil_div(problem.m, PATCH_ROWS) * ceil_div(problem.n, PATCH_COLUMNS)

@@ -60,6 +60,12 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
         jnp.issubdtype(x, jnp.floating) for x in (a.dtype, product.dtype)
     )
     dtype = sum_dtype(a.dtype, product.dtype) if inputs or changes_float else product.dtype
+    # XLA's GPU back end has no product from integers to floats, or from real to complex.
+    if any(
+        jnp.issubdtype(dtype, kind) > jnp.issubdtype(a.dtype, kind)
+        for kind in (jnp.inexact, jnp.complexfloating)
+    ):
+        a, b = a.astype(dtype), b.astype(dtype)
     total = lax.dot_general(
         a,
         b,

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 _CLEAR, _LAUNCH = range(2)
 _INTEGER, _POINTER, _TENSOR_MAP = range(3)
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
-_PROMOTE_TO_256_BYTES = 3
+_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 
 
 class Address(NamedTuple):
@@ -49,6 +49,8 @@ class TensorMap:
     swizzle_bytes: int
     axes: tuple[MapAxis, ...]
     """Contiguous axis first."""
+    promotion_bytes: int = 256
+    """How much L2 fetches from memory on a miss."""
 
 
 Field = int | Address | TensorMap
@@ -105,8 +107,8 @@ def _encode_field(field: Field) -> list[int]:
     if isinstance(field, Address):
         return [_POINTER, *field]
     if isinstance(field, TensorMap):
-        swizzle = _SWIZZLES[field.swizzle_bytes]
-        header = [*field.address, field.type, swizzle, _PROMOTE_TO_256_BYTES, len(field.axes)]
+        swizzle, promotion = _SWIZZLES[field.swizzle_bytes], _PROMOTIONS[field.promotion_bytes]
+        header = [*field.address, field.type, swizzle, promotion, len(field.axes)]
         return [_TENSOR_MAP, *header, *(word for axis in field.axes for word in axis)]
     return [_INTEGER, field]
 

@@ -1,12 +1,8 @@
 // True f32 from three f16 products of operands that split.cu has prepared (parts.cuh).
 #pragma once
 #include "guard.cuh"
-#include "main_loops/wgmma_job.cuh"
+#include "main_loops/running_sums.cuh"
 #include "parts.cuh"
-
-// After this many stages the running sums move to shared memory and restart from zero. That bounds
-// the chain of f32 additions without a fourth set of accumulators.
-constexpr u32 STEPS_PER_CARRY = 64;
 
 struct MainLoop : Unassisted {
   Doubts doubts;
@@ -23,26 +19,6 @@ struct MainLoop : Unassisted {
       mma(cross, job.a_slice(slice), job.b_slice(slice ^ 2), true);
   }
 
-  static Vector<f32, 4>& carried(u32 staging, int index) {
-    return shared::at<Vector<f32, 4>>(staging + (index * WARP + lane_index() * 4) * sizeof(f32));
-  }
-  static void add_carried(Accumulators& sums, u32 staging) {
-#pragma unroll
-    for (int i = 0; i < ACCUMULATORS; i += 4) {
-      const Vector<f32, 4> earlier = carried(staging, i);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i + j] += earlier.at[j];
-    }
-  }
-  static void carry(Accumulators& sums, u32 staging, bool first) {
-    if (!first) add_carried(sums, staging);
-#pragma unroll
-    for (int i = 0; i < ACCUMULATORS; i += 4) {
-      carried(staging, i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-      sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
-    }
-  }
-
   // Tensor cores truncate as they add, so the main sum leaves them every two stages, while the cross
   // terms, which are small enough to stay, keep them busy.
   static void sum_scaled(Accumulators& sums, Job& job) {
@@ -53,8 +29,7 @@ struct MainLoop : Unassisted {
     Lease second;
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; step += 2) {
-      if (step % STEPS_PER_CARRY == 0 && step > 0)
-        carry(sums, job.store.idle_staging(), step == STEPS_PER_CARRY);
+      carry_if_due(sums, job, step);
       job.ring.full().wait(job.ring.phase);
       wgmma::begin();
       multiply_highs(partial, job, false);
@@ -83,7 +58,7 @@ struct MainLoop : Unassisted {
     second.release();
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = fmaf(cross[i], 1 / LOW_SCALE, sums[i]);
-    if (job.steps > STEPS_PER_CARRY) add_carried(sums, job.store.idle_staging());
+    add_carried(sums, job, job.steps);
   }
 
   struct Side {

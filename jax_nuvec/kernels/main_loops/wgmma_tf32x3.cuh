@@ -4,14 +4,13 @@
 // they go.
 #pragma once
 #include "guard.cuh"
-#include "main_loops/wgmma_job.cuh"
+#include "main_loops/running_sums.cuh"
 #include "tf32.cuh"
-#define EXPERIMENT 1
 
 using SplitB = StagedOperand<TILE_N, true>;
 
 // Left alone, two warpgroups multiply together and then both leave the tensor cores idle.
-constexpr bool TAKE_TURNS = CONSUMER_WARPS == 8 && EXPERIMENT > 0;
+constexpr bool TAKE_TURNS = CONSUMER_WARPS == 8;
 
 struct MainLoop {
   Doubts doubts;
@@ -45,7 +44,7 @@ struct MainLoop {
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       ring.full().wait(ring.phase);
 #pragma unroll 1
-      for (u32 block = assistant; EXPERIMENT != 3 && block < TILE_N / WARP; block += ASSISTANT_WARPS)
+      for (u32 block = assistant; block < TILE_N / WARP; block += ASSISTANT_WARPS)
         split_block(ring.b() + SplitB::offset(block * WARP, 0), lane_index());
       shared::publish_to_async_units();
       __syncwarp();
@@ -57,9 +56,10 @@ struct MainLoop {
     const u32 warpgroup = job.warp / 4;
     Accumulators partial;
 #pragma unroll
-    for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = partial[i] = 0;
+    for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = 0;
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
+      carry_if_due(sums, job, step);
       job.ring.full().wait(job.ring.phase);
       Fragment fetched[SLICES], high[SLICES], low[SLICES];
       job.fetch_a(fetched);
@@ -69,7 +69,7 @@ struct MainLoop {
         high[i / 4][i % 4] = high_part(value);
         low[i / 4][i % 4] = low_part(value);
       }
-      wgmma::pin(high), wgmma::pin(low), wgmma::pin(partial);
+      wgmma::pin(high), wgmma::pin(low), wgmma::pin(sums);
       job.ring.ready().wait(job.ring.phase);
       const u32 b_high = job.ring.b(), b_low = b_high + SplitB::BYTES;
       if (TAKE_TURNS && (warpgroup == 1 || step > 0)) wait_for_turn(warpgroup);
@@ -77,7 +77,7 @@ struct MainLoop {
       wgmma::begin();
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
-        mma(partial, low[slice], SplitB::descriptor(b_high, 0, slice), true);
+        mma(partial, low[slice], SplitB::descriptor(b_high, 0, slice), slice > 0);
         mma(partial, high[slice], SplitB::descriptor(b_low, 0, slice), true);
       }
 #pragma unroll
@@ -89,10 +89,11 @@ struct MainLoop {
       wgmma::pin(partial);
       job.ring.leave().release();
 #pragma unroll
-      for (int i = 0; i < ACCUMULATORS; ++i) { if (EXPERIMENT == 2) sums[i] += partial[i]; else add_compensated(sums[i], partial[i]); }
+      for (int i = 0; i < ACCUMULATORS; ++i) sums[i] += partial[i];
     }
+    add_carried(sums, job, job.steps);
     finish_guarded(doubts, job.shape, job.slab, [&](int i) {
-      sums[i] = (sums[i] + partial[i]) * UNDO_SPLIT_SCALES;
+      sums[i] *= UNDO_SPLIT_SCALES;
       return is_finite(sums[i]);
     });
     // The first warpgroup starts a tile without waiting, so it takes the last turn here.
