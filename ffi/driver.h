@@ -17,8 +17,8 @@ void CheckDriverStatus(CUresult status, const char* function);
 #define NUVEC_DRIVER_FUNCTION(name) \
   reinterpret_cast<decltype(&name)>(::nuvec::FindDriverFunction(NUVEC_QUOTE(name)))
 
-#define NUVEC_DRIVER_CALL(name, ...)                         \
-  do {                                                       \
+#define NUVEC_DRIVER_CALL(name, ...)                          \
+  do {                                                        \
     static const auto function = NUVEC_DRIVER_FUNCTION(name); \
     ::nuvec::CheckDriverStatus(function(__VA_ARGS__), #name); \
   } while (false)

@@ -163,8 +163,8 @@ CUkernel ReadKernel(Reader& reader, CUdevice device) {
   NUVEC_DRIVER_CALL(cuLibraryLoadData, &library, std::string(cubin).data(), nullptr, nullptr, 0,
                     nullptr, nullptr, 0);
   NUVEC_DRIVER_CALL(cuLibraryGetKernel, &kernel, library, std::string(name).c_str());
-  NUVEC_DRIVER_CALL(cuKernelGetAttribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel,
-                    device);
+  NUVEC_DRIVER_CALL(cuKernelGetAttribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    kernel, device);
   NUVEC_DRIVER_CALL(
       cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
       DeviceAttribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - static_bytes,

@@ -2,7 +2,7 @@
 
 from jax_nuvec.codegen.source import Setting
 from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Schedule, Tile, Workspace
-from jax_nuvec.planning.problem import MAX_BATCH_AXES, TMA_ALIGNMENT, Matrix, Problem
+from jax_nuvec.planning.problem import CACHE_LINE, MAX_BATCH_AXES, TMA_ALIGNMENT, Matrix, Problem
 from jax_nuvec.runtime.program import Address, Field, MapAxis, MapType, TensorMap
 
 Settings = dict[str, Setting]
@@ -96,4 +96,8 @@ def tensor_map(
         *(outer_axis(size, stride, 1) for size, stride in batch_axes),
     )
     plain = MapType.BITS16 if item_bytes == 2 else MapType.BITS32
-    return TensorMap(_address(matrix), MapType.ROUND_TO_TF32 if to_tf32 else plain, row_bytes, axes)
+    # Fetching two lines at a time makes rows that straddle lines a fifth slower.
+    promotion = 2 * CACHE_LINE if matrix.alignment == CACHE_LINE else CACHE_LINE
+    return TensorMap(
+        _address(matrix), MapType.ROUND_TO_TF32 if to_tf32 else plain, row_bytes, axes, promotion
+    )

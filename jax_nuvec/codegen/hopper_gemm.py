@@ -83,7 +83,6 @@ def hopper_gemm(plan: HopperPlan) -> Launch:
         "STEP_DEPTH": plan.tile.k,
         "STEP_GROUP": plan.step_group,
         "A_LINES": plan.a_lines,
-        "PAIRED": choice.paired,
         "CLUSTER": choice.cluster,
         "RESIDENT_BLOCKS": choice.resident,
         "STAGES": plan.stages,
@@ -101,5 +100,4 @@ def hopper_gemm(plan: HopperPlan) -> Launch:
     kernel = make_kernel(
         "hopper_gemm.cu", kernel_name(plan), plan.device, fields, settings, **parts
     )
-    cluster = 2 if choice.paired else choice.cluster
-    return Launch(kernel, fields, plan.blocks, plan.threads, plan.shared_bytes, cluster)
+    return Launch(kernel, fields, plan.blocks, plan.threads, plan.shared_bytes, choice.cluster)

@@ -11,7 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments given) {
   const Arguments args = with_constant_sizes(given);
   run_direct(args.frame, [&](TileSums& sums, const Window& window) {
-    const f32* const first = args.first_part.address(window.batch, window.rows.first, window.columns.first);
+    const f32* const first =
+        args.first_part.address(window.batch, window.rows.first, window.columns.first);
 #pragma unroll
     for (f32& sum : sums[0]) sum = 0;
 #pragma unroll 1
@@ -20,9 +21,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #pragma unroll
       for (int run = 0; run < K_RUNS; ++run)
         if (const u32 at = part + run * K_LANES; at < u32(args.parts))
-          partials[run] = *reinterpret_cast<const Vector<f32, TILE_N>*>(first + at * args.part_stride);
+          partials[run] =
+              *reinterpret_cast<const Vector<f32, TILE_N>*>(first + at * args.part_stride);
 #pragma unroll
-      for (int i = 0; i < K_RUNS * TILE_N; ++i) sums[0][i % TILE_N] += partials[i / TILE_N].at[i % TILE_N];
+      for (int i = 0; i < K_RUNS * TILE_N; ++i)
+        sums[0][i % TILE_N] += partials[i / TILE_N].at[i % TILE_N];
     }
   });
 }

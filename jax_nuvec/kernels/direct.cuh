@@ -27,7 +27,9 @@ struct DirectFrame {
 
 // Neighbouring threads go along whichever axis is contiguous in the larger operand.
 inline u32 k_lane() { return K_FASTEST ? threadIdx.x % K_LANES : threadIdx.x / TILES_PER_BLOCK; }
-inline u32 tile_in_block() { return K_FASTEST ? threadIdx.x / K_LANES : threadIdx.x % TILES_PER_BLOCK; }
+inline u32 tile_in_block() {
+  return K_FASTEST ? threadIdx.x / K_LANES : threadIdx.x % TILES_PER_BLOCK;
+}
 
 // Leaves the tile's totals in its first K lane.
 inline void add_across_k_lanes(TileSums& sums) {
@@ -55,7 +57,8 @@ inline void add_across_k_lanes(TileSums& sums) {
 }
 
 inline void store_tile(const DirectFrame& frame, const Window& window, const TileSums& sums) {
-  Result* const corner = frame.result.address(window.batch, window.rows.first, window.columns.first);
+  Result* const corner =
+      frame.result.address(window.batch, window.rows.first, window.columns.first);
 #pragma unroll
   for (int row = 0; row < TILE_M; ++row)
 #pragma unroll
@@ -75,7 +78,8 @@ void run_direct(const DirectFrame& frame, SumShare sum_share) {
   const Index ordinal = Index(blockIdx.x) * TILES_PER_BLOCK + tile_in_block();
   // Threads past the end repeat the last tile, so that every thread reaches the barrier.
   const Index last = frame.schedule.total - 1;
-  const Window window(frame.shape, frame.schedule.tile_by_rows<TILE_M, TILE_N>(frame.shape, min(ordinal, last)));
+  const Window window(frame.shape,
+                      frame.schedule.tile_by_rows<TILE_M, TILE_N>(frame.shape, min(ordinal, last)));
   const AfterPreviousKernel ordered;
   TileSums sums;
   sum_share(sums, window);

@@ -37,7 +37,8 @@ class DirectOperand {
       for (int across = 0; across < ACROSS; ++across) {
         const Element* const from =
             K_MAJOR ? corner_ + lines_.clamp(down) * matrix_.row_stride + k + across * RUN
-                    : corner_ + (k + down) * matrix_.column_stride + lines_.clamp(across * RUN) / RUN * RUN;
+                    : corner_ + (k + down) * matrix_.column_stride +
+                          lines_.clamp(across * RUN) / RUN * RUN;
         values.runs[down][across] = *reinterpret_cast<const Run*>(from);
       }
   }
@@ -66,12 +67,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       B::Values y[K_RUNS] = {};
 #pragma unroll
       for (int run = 0; run < K_RUNS; ++run)
-        if (const int ahead = run * K_RUN * K_LANES; k + ahead < end) a.load(x[run], i64(k) + ahead), b.load(y[run], i64(k) + ahead);
+        if (const int ahead = run * K_RUN * K_LANES; k + ahead < end)
+          a.load(x[run], i64(k) + ahead), b.load(y[run], i64(k) + ahead);
 #pragma unroll
       for (int d = 0; d < PASS_DEPTH; ++d)
 #pragma unroll
         for (int i = 0; i < TILE_SIZE; ++i)
-          sums[i].add_product(x[d / K_RUN].at(i / TILE_N, d % K_RUN), y[d / K_RUN].at(i % TILE_N, d % K_RUN));
+          sums[i].add_product(x[d / K_RUN].at(i / TILE_N, d % K_RUN),
+                              y[d / K_RUN].at(i % TILE_N, d % K_RUN));
       if (COMPENSATED && ++passes % (SUM_BLOCK / PASS_DEPTH) == 0) {
 #pragma unroll
         for (BlockedSum& sum : sums) sum.end_block();

@@ -1,7 +1,7 @@
 // The guard's record of results that a split product cannot vouch for; repair.cu recomputes them.
 //
-// One word covers a patch of the result: a bit for each row, and above those a bit for each strip of
-// columns. The crossings of the marked rows and strips include every doubted result.
+// One word covers a patch of the result: a bit for each row, and above those a bit for each strip
+// of columns. The crossings of the marked rows and strips include every doubted result.
 #pragma once
 #include "matrix.cuh"
 

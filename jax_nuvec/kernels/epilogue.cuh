@@ -17,7 +17,8 @@ struct EpilogueInput {
     const T* found = matrix.origin(window.batch);
     if constexpr (BY_ROW) found += (window.rows.first + window.rows.clamp(row)) * matrix.row_stride;
     const i64 stride = COLUMNS == STRIDED ? matrix.column_stride : COLUMNS != SHARED;
-    const auto* runs = reinterpret_cast<const Vector<T, RUN>*>(found) + window.columns.first / RUN * stride;
+    const auto* runs =
+        reinterpret_cast<const Vector<T, RUN>*>(found) + window.columns.first / RUN * stride;
     return runs + min(column / RUN, window.columns.last / RUN) * stride;
   }
 

@@ -13,10 +13,12 @@ struct FmaProduct {
 
   void store(f32 sum, const Window& window, u32 row, u32 column) const {
     if (!window.rows.has(row) || !window.columns.has(column)) return;
-    Result& stored = *result.address(window.batch, window.rows.first + row, window.columns.first + column);
+    Result& stored =
+        *result.address(window.batch, window.rows.first + row, window.columns.first + column);
     // A 3xTF32 sum is doubted only if it is not finite, which a linear epilogue preserves. The
     // others keep their bits, whatever else shares their patch.
-    if (!BATCH_INVARIANT || !is_finite(widen(stored))) stored = narrow<Result>(epilogue(sum, window, row, column));
+    if (!BATCH_INVARIANT || !is_finite(widen(stored)))
+      stored = narrow<Result>(epilogue(sum, window, row, column));
   }
 };
 
@@ -52,13 +54,15 @@ class FmaOperand {
 
   void publish(Stage& stage) const {
 #pragma unroll
-    for (int load = 0; load < LOADS; ++load) stage[k_of(load)][line_of(load)] = widen(fetched_[load]);
+    for (int load = 0; load < LOADS; ++load)
+      stage[k_of(load)][line_of(load)] = widen(fetched_[load]);
   }
 
   static void read(f32 (&values)[OWN_LINES], const Stage& stage, int k, u32 position) {
 #pragma unroll
     for (int index = 0; index < OWN_LINES; index += RUN) {
-      const auto run = reinterpret_cast<const Vector<f32, RUN>&>(stage[k][own_line(position, index)]);
+      const auto run =
+          reinterpret_cast<const Vector<f32, RUN>&>(stage[k][own_line(position, index)]);
 #pragma unroll
       for (int i = 0; i < RUN; ++i) values[index + i] = run.at[i];
     }
@@ -119,6 +123,7 @@ inline void multiply_tile(const FmaProduct& product, const Tile& tile) {
 
 #pragma unroll
   for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-    product.store(sums[i / THREAD_N][i % THREAD_N].value(), window, A::own_line(down, i / THREAD_N), B::own_line(across, i % THREAD_N));
+    product.store(sums[i / THREAD_N][i % THREAD_N].value(), window, A::own_line(down, i / THREAD_N),
+                  B::own_line(across, i % THREAD_N));
   }
 }

@@ -15,8 +15,8 @@ void finish_guarded(const Doubts& doubts, const Shape& shape, const Tile& slab, 
     for (int i = 0; i < PER_PATCH; ++i)
       if (!finish(patch * PER_PATCH + i)) marks |= Doubts::mark(accumulator_row(i), i / 4);
     marks = __reduce_or_sync(ALL_LANES, marks);
-    u32* const word = doubts.word_at(shape, slab.batch, slab.row,
-                                     slab.column + patch * PATCH_COLUMNS);
+    u32* const word =
+        doubts.word_at(shape, slab.batch, slab.row, slab.column + patch * PATCH_COLUMNS);
     if (word && lane_index() == 0) *word = marks;
   }
 }

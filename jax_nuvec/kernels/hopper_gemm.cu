@@ -1,6 +1,5 @@
 // The Hopper GEMM: a persistent, warp-specialised kernel. One thread loads stages by TMA, and each
 // consumer warpgroup multiplies 64 rows of a tile, applies the epilogue and stores them.
-#include "pair.cuh"
 #include "pipeline.cuh"
 #include "store.cuh"
 
@@ -21,18 +20,13 @@ struct Arguments {
 
 template <class Visit>
 void for_each_tile(const Arguments& args, Visit visit) {
-  if constexpr (PAIRED) {
-    visit(args.schedule.tile_at<TILE_M, TILE_N>(args.shape, blockIdx.x / 2));
-  } else {
-    args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
-  }
+  args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
 }
 
-// This block's part of a tile's K, in stages. A main loop or a pair needs a multiple of STEP_GROUP.
+// A tile's K in stages, of which the main loop takes STEP_GROUP at a time.
 inline Range steps_of(const Arguments& args, const Tile& tile) {
   const Range k = args.shape.k_range(tile.batch);
-  const u32 first = k.first / STEP_DEPTH, count = ceil_div(k.count, STEP_GROUP * STEP_DEPTH) * STEP_GROUP;
-  return PAIRED ? Range{first + blockIdx.x % 2 * count / 2, count / 2} : Range{first, count};
+  return {k.first / STEP_DEPTH, ceil_div(k.count, STEP_GROUP * STEP_DEPTH) * STEP_GROUP};
 }
 
 inline void produce(const Arguments& args, Ring ring) {
@@ -47,9 +41,8 @@ inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
     slab.row += warp * SLAB_ROWS;
     args.epilogue.prefetch<SLAB_ROWS>({args.shape, slab});
     Accumulators sums;
-    args.main_loop.multiply(sums, {ring, store, args.shape, slab, warp, steps_of(args, slab).count});
-    if constexpr (PAIRED)
-      if (!add_across_pair(sums, ring.stages, warp)) return;
+    args.main_loop.multiply(sums,
+                            {ring, store, args.shape, slab, warp, steps_of(args, slab).count});
     store.accept(sums, args.epilogue, slab);
   });
   store.finish();

@@ -1,5 +1,5 @@
-// The GEMM for Ampere and Ada: cp.async into a ring of stages, and mma.sync from registers. It reads
-// operands of any alignment, so Hopper uses it too where a product is too small to repack.
+// The GEMM for Ampere and Ada: cp.async into a ring of stages, and mma.sync from registers. It
+// reads operands of any alignment, so Hopper uses it too where a product is too small to repack.
 #include "async_copy.cuh"
 #include "store.cuh"
 
@@ -33,7 +33,8 @@ struct Fragments {
 };
 
 // Snakes over the slabs, so that each instruction reuses an operand of the one before.
-inline void multiply(Accumulators (&sums)[SLABS], const Fragments& with_a, const Fragments& with_b) {
+inline void multiply(Accumulators (&sums)[SLABS], const Fragments& with_a,
+                     const Fragments& with_b) {
 #pragma unroll
   for (int j = 0; j < 2 * B_FRAGMENTS; ++j)
 #pragma unroll
@@ -77,7 +78,9 @@ class Loader {
     offset_ = after(offset_);
   }
 
-  static u32 after(u32 offset) { return offset + STAGE_BYTES == STAGES * STAGE_BYTES ? 0 : offset + STAGE_BYTES; }
+  static u32 after(u32 offset) {
+    return offset + STAGE_BYTES == STAGES * STAGE_BYTES ? 0 : offset + STAGE_BYTES;
+  }
 
  private:
   StageLoader<StagedA, A_PIECE_BYTES> a_;
@@ -94,7 +97,8 @@ inline void accumulate(MainLoop::Sums& sums, const Arguments& args, const Tile& 
   Loader loader(args, {args.shape, tile}, k, memory);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) loader.start<1>(0), loader.finish();
-  // A stage's loads are spread over the slices, unless they must all start at once to arrive in time.
+  // A stage's loads are spread over the slices, unless they must all start at once to arrive in
+  // time.
   constexpr int LOAD_PARTS = STAGES > 2 ? SLICES : 1;
   loader.start<LOAD_PARTS>(0);
   async_copy::wait<STAGES - 2>();

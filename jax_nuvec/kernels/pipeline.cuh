@@ -10,7 +10,8 @@ constexpr int CONSUMER_WARPS = TILE_M / SLAB_ROWS, ASSISTANT_WARPS = 3;
 // The SHARERS blocks that need an operand each load a share for all of them: whole panels where
 // those divide evenly, or else slices of each.
 template <class Staged, int SHARERS>
-void load_boxes(const tma::Map& map, tma::Corner corner, u32 line, u32 k, u32 address, Barrier full) {
+void load_boxes(const tma::Map& map, tma::Corner corner, u32 line, u32 k, u32 address,
+                Barrier full) {
   constexpr int PANELS = Staged::WIDTH / Staged::PANEL_WIDTH;
   constexpr int BOXES_DOWN = PANELS % SHARERS == 0 ? 1 : SHARERS, BOXES = PANELS * BOXES_DOWN;
 #pragma unroll
@@ -18,7 +19,8 @@ void load_boxes(const tma::Map& map, tma::Corner corner, u32 line, u32 k, u32 ad
     const u32 box = turn * SHARERS + blockIdx.x % SHARERS;
     corner.at[0] = (Staged::K_MAJOR ? k : line) + box / BOXES_DOWN * Staged::PANEL_WIDTH;
     corner.at[1] = (Staged::K_MAJOR ? line : k) + box % BOXES_DOWN * (Staged::ROWS / BOXES_DOWN);
-    tma::load<(SHARERS > 1)>(map, corner, address + box * (Staged::BYTES / BOXES), full, (1 << SHARERS) - 1);
+    tma::load<(SHARERS > 1)>(map, corner, address + box * (Staged::BYTES / BOXES), full,
+                             (1 << SHARERS) - 1);
   }
 }
 
@@ -85,7 +87,8 @@ struct Producer {
       ring.empty().wait(ring.phase ^ 1);
       ring.full().arrive_expecting(StagedA::BYTES + StagedB::BYTES);
       load_boxes<StagedA, 1>(a_map, a_corner, tile.row, step * TILE_K, ring.a(), ring.full());
-      load_boxes<StagedB, CLUSTER>(b_map, b_corner, tile.column, step * TILE_K, ring.b(), ring.full());
+      load_boxes<StagedB, CLUSTER>(b_map, b_corner, tile.column, step * TILE_K, ring.b(),
+                                   ring.full());
     }
   }
 

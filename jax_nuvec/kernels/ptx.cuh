@@ -9,7 +9,8 @@ constexpr u32 ALL_LANES = ~0u;
 inline u32 lane_index() { return threadIdx.x % WARP; }
 // The shuffle tells the compiler that the value is the same in every lane.
 inline u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
-// True in the same one lane every time. Unlike a test of the lane, it lets TMA take uniform operands.
+// True in the same one lane every time. Unlike a test of the lane, it lets TMA take uniform
+// operands.
 inline bool elect_one_lane() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -17,9 +18,9 @@ inline bool elect_one_lane() {
 }
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// A kernel may start while its predecessor ends, and must make one of these before it touches global memory.
-// One that is INDEPENDENT of its predecessor runs beside it. Its first block waits all the same, so
-// that its end still tells the next kernel that both have ended.
+// A kernel may start while its predecessor ends, and must make one of these before it touches
+// global memory. One that is INDEPENDENT of its predecessor runs beside it. Its first block waits
+// all the same, so that its end still tells the next kernel that both have ended.
 template <bool INDEPENDENT = false>
 struct AfterPreviousKernel {
   AfterPreviousKernel() {
@@ -67,8 +68,10 @@ void sync_shared() {
   if constexpr (BLOCKS == 1) {
     __syncthreads();
   } else {
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
-                 "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+            : "memory");
   }
 }
 
@@ -77,10 +80,6 @@ inline u32 address_in(u32 rank, u32 address) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
-}
-
-inline void store_four(u32 remote, const f32* values) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 inline void atomic_max(u32 remote, u32 value) {
@@ -143,10 +142,10 @@ constexpr u32 swizzle(u32 offset) {
 // Four 8 x 16-byte matrices; lane i addresses row i % 8 of matrix i / 8.
 template <bool TRANSPOSE>
 void load_matrices(u32 address, f32* words) {
-#define LOAD_MATRICES(form) \
+#define LOAD_MATRICES(form)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3]) \
-               : "r"(address) \
+               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3])           \
+               : "r"(address)                                                             \
                : "memory")
   if constexpr (TRANSPOSE) {
     LOAD_MATRICES(".trans");
@@ -158,10 +157,10 @@ void load_matrices(u32 address, f32* words) {
 
 template <bool TRANSPOSE>
 void store_matrices(u32 address, const u32* words) {
-#define STORE_MATRICES(form)                                                                     \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"( \
-                   address),                                                                     \
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                        \
+#define STORE_MATRICES(form)                                              \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                       \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
                : "memory")
   if constexpr (TRANSPOSE) {
     STORE_MATRICES(".trans");
@@ -178,9 +177,11 @@ namespace async_copy {
 // Writes zeros in place of what is not `present`.
 template <int BYTES>
 void start(u32 to, const void* from, bool present) {
-#define START_COPY(cache) \
-  asm volatile("{.reg .pred absent; setp.eq.b32 absent, %2, 0;" \
-               "cp.async." cache ".shared.global.L2::128B [%0], [%1], %3, absent;}" ::"r"(to), "l"(from), "r"(int(present)), "n"(BYTES))
+#define START_COPY(cache)                                                             \
+  asm volatile(                                                                       \
+      "{.reg .pred absent; setp.eq.b32 absent, %2, 0;"                                \
+      "cp.async." cache ".shared.global.L2::128B [%0], [%1], %3, absent;}" ::"r"(to), \
+      "l"(from), "r"(int(present)), "n"(BYTES))
   if constexpr (BYTES == 16) {
     START_COPY("cg");
   } else {
@@ -206,13 +207,15 @@ inline f32 round_to_tf32(f32 x) {
 // A 16 x 8 product of 32 bytes of K, in which f32 stands for TF32.
 template <class T>
 void mma_sync(f32* sums, const f32* a, const f32* b);
-#define MMA_SYNC(T, form) \
-  template <> \
-  inline void mma_sync<T>(f32* sums, const f32* a, const f32* b) { \
-    const auto bits = [](f32 x) { return __float_as_uint(x); }; \
-    asm volatile("mma.sync.aligned." form ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b[0])), "r"(bits(b[1]))); \
+#define MMA_SYNC(T, form)                                                               \
+  template <>                                                                           \
+  inline void mma_sync<T>(f32 * sums, const f32* a, const f32* b) {                     \
+    const auto bits = [](f32 x) { return __float_as_uint(x); };                         \
+    asm volatile("mma.sync.aligned." form                                               \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+                 : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])),  \
+                   "r"(bits(b[0])), "r"(bits(b[1])));                                   \
   }
 MMA_SYNC(f16, "m16n8k16.row.col.f32.f16.f16")
 MMA_SYNC(bf16, "m16n8k16.row.col.f32.bf16.bf16")

@@ -1,4 +1,5 @@
-// Copies an operand that TMA or wgmma cannot read into rows that are contiguous and 16-byte aligned.
+// Copies an operand that TMA or wgmma cannot read into rows that are contiguous and 16-byte
+// aligned.
 #include "ptx.cuh"
 #include "scheduler.cuh"
 
@@ -24,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int run = 0; run < RUNS; ++run) {
         const u32 slot = run * THREADS + threadIdx.x, stack = slot / LANES_ACROSS;
         const Index row = tile.row + stack % TILE_M;
-        const Index column = tile.column + (stack / TILE_M * LANES_ACROSS + slot % LANES_ACROSS) * RUN;
+        const Index column =
+            tile.column + (stack / TILE_M * LANES_ACROSS + slot % LANES_ACROSS) * RUN;
         if (row < Index(args.shape.m) && column < Index(args.shape.n)) visit(run, row, column);
       }
     };
@@ -37,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (column + i < Index(args.shape.n)) runs[run].at[i] = from[i * stride];
     });
     for_each_run([&](int run, Index row, Index column) {
-      *reinterpret_cast<Vector<Element, RUN>*>(args.packed.address(tile.batch, row, column)) = runs[run];
+      *reinterpret_cast<Vector<Element, RUN>*>(args.packed.address(tile.batch, row, column)) =
+          runs[run];
     });
   });
 }

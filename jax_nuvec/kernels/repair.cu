@@ -21,8 +21,11 @@ inline void multiply_strip(const FmaProduct& product, const Window& window, u32 
   const u32 share = B_K_MAJOR ? threadIdx.x % SHARES : threadIdx.x / STRIP_COLUMNS;
   const u32 column = B_K_MAJOR ? threadIdx.x / SHARES : threadIdx.x % STRIP_COLUMNS;
   const Range range = product.shape.k_range(window.batch);
-  const f32* a = product.a.address(window.batch, window.rows.first + window.rows.clamp(row), range.first + share);
-  const f32* b = product.b.address(window.batch, window.columns.first + window.columns.clamp(left + column), range.first + share);
+  const f32* a = product.a.address(window.batch, window.rows.first + window.rows.clamp(row),
+                                   range.first + share);
+  const f32* b =
+      product.b.address(window.batch, window.columns.first + window.columns.clamp(left + column),
+                        range.first + share);
   BlockedSum sum;
 #pragma unroll 1
   for (Index k = share; k < range.count; k += SUM_BLOCK * SHARES) {
@@ -65,7 +68,8 @@ inline void repair_tile(const FmaProduct& product, Index ordinal, const u32* wor
   for (int patch = 0; patch < PATCHES; ++patch)
     for_each_bit(Doubts::rows(words[patch]), [&](int row) {
       for_each_bit(Doubts::strips(words[patch]), [&](int strip) {
-        multiply_strip(product, {product.shape, tile}, patch * PATCH_ROWS + row, strip * STRIP_COLUMNS);
+        multiply_strip(product, {product.shape, tile}, patch * PATCH_ROWS + row,
+                       strip * STRIP_COLUMNS);
       });
     });
 }

@@ -48,13 +48,15 @@ struct Schedule {
   template <int ROWS, int COLUMNS>
   Tile tile_by_rows(const Shape& shape, Index ordinal) const {
     const Index row = ordinal / Index(across);
-    return {row % Index(down) * ROWS, ordinal % Index(across) * COLUMNS, shape.batch_at(row / Index(down))};
+    return {row % Index(down) * ROWS, ordinal % Index(across) * COLUMNS,
+            shape.batch_at(row / Index(down))};
   }
 
   // The blocks of a cluster take tiles one below the other, which may lie past the matrix's edge.
   template <int ROWS, int COLUMNS, int CLUSTER = 1, class Visit>
   void for_each_tile(const Shape& shape, Visit visit) const {
-    for (Index ordinal = blockIdx.x / CLUSTER; ordinal < Index(total); ordinal += gridDim.x / CLUSTER) {
+    for (Index ordinal = blockIdx.x / CLUSTER; ordinal < Index(total);
+         ordinal += gridDim.x / CLUSTER) {
       Tile tile = tile_at<ROWS * CLUSTER, COLUMNS>(shape, ordinal);
       tile.row += blockIdx.x % CLUSTER * ROWS;
       visit(tile);

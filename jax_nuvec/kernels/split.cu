@@ -87,8 +87,8 @@ class ThreadShare {
 
  private:
   static Index k_of(Index round, int run) {
-    const u32 slot = K_MAJOR ? run * LINE_THREADS + threadIdx.x % LINE_THREADS
-                             : threadIdx.x / (LINES / RUNS);
+    const u32 slot =
+        K_MAJOR ? run * LINE_THREADS + threadIdx.x % LINE_THREADS : threadIdx.x / (LINES / RUNS);
     return round * ROUND + blockIdx.x % CLUSTER * (ROUND / CLUSTER) + slot * RUN;
   }
 

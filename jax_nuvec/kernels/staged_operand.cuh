@@ -27,8 +27,8 @@ struct StagedOperand {
     return shared::swizzle<ROW_BYTES>(unswizzled_offset(line, k));
   }
 
-  // offset(line + more_lines, k + more_k), for constant steps that share no bit with the start. This
-  // form leaves the compiler a few addresses and many immediates.
+  // offset(line + more_lines, k + more_k), for constant steps that share no bit with the start.
+  // This form leaves the compiler a few addresses and many immediates.
   static u32 offset(u32 line, u32 k, int more_lines, int more_k) {
     const u32 step = offset(more_lines, more_k);
     return (offset(line, k) ^ step % ROW_BYTES) + step / ROW_BYTES * ROW_BYTES;
@@ -55,13 +55,15 @@ struct StagedOperand {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 k = lane % 4 + (k_half(i) ^ fetches_out_of_order()) * 4;
-        fetched[i] = shared::at<f32>(
-            address + offset(first_line + lane / 4, k, more_lines + line_half(i) * 8, slice * MMA_K));
+        fetched[i] =
+            shared::at<f32>(address + offset(first_line + lane / 4, k,
+                                             more_lines + line_half(i) * 8, slice * MMA_K));
       }
     } else {
       const u32 line = first_line + line_half(lane / 8) * 8 + (K_MAJOR ? lane % 8 : 0);
       const u32 k = k_half(lane / 8) * MMA_K / 2 + (K_MAJOR ? 0 : lane % 8);
-      shared::load_matrices<!K_MAJOR>(address + offset(line, k, more_lines, slice * MMA_K), fetched);
+      shared::load_matrices<!K_MAJOR>(address + offset(line, k, more_lines, slice * MMA_K),
+                                      fetched);
     }
   }
 

@@ -28,7 +28,9 @@ class SlabStore {
     flush();
     next_ = slab;
     const Window window(shape_, slab);
-    const auto result = [&](int i) { return epilogue(sums[i], window, accumulator_row(i), accumulator_column(i)); };
+    const auto result = [&](int i) {
+      return epilogue(sums[i], window, accumulator_row(i), accumulator_column(i));
+    };
 #pragma unroll
     for (int index = 0; index < CHUNKS; ++index) {
       const Chunk chunk = round_chunk(result, index * ACCUMULATORS / CHUNKS);
@@ -74,7 +76,8 @@ class SlabStore {
   }
 
   static u32 staged_offset(u32 row, u32 column) {
-    const u32 element = RESULT_TRANSPOSED ? column * STAGED_WIDTH + row : row * STAGED_WIDTH + column;
+    const u32 element =
+        RESULT_TRANSPOSED ? column * STAGED_WIDTH + row : row * STAGED_WIDTH + column;
     return shared::swizzle<STAGED_ROW_BYTES>(element * sizeof(Result));
   }
 
@@ -95,11 +98,14 @@ class SlabStore {
                                                   chunk.words + word);
     } else {
       constexpr int RUN = RESULT_TRANSPOSED ? 1 : 2;
-      struct Runs { Bits<RUN * sizeof(Result)> at[ACCUMULATORS / CHUNKS / RUN]; };
+      struct Runs {
+        Bits<RUN * sizeof(Result)> at[ACCUMULATORS / CHUNKS / RUN];
+      };
       const auto runs = __builtin_bit_cast(Runs, chunk);
 #pragma unroll
       for (int i = 0; i < ACCUMULATORS / CHUNKS; i += RUN)
-        shared::at<Bits<RUN * sizeof(Result)>>(buffer + staged_offset(accumulator_row(i), accumulator_column(i))) = runs.at[i / RUN];
+        shared::at<Bits<RUN * sizeof(Result)>>(
+            buffer + staged_offset(accumulator_row(i), accumulator_column(i))) = runs.at[i / RUN];
     }
   }
 

@@ -1,6 +1,6 @@
 // An f32 value, times SPLIT_SCALE, as the sum of two TF32 parts. The scale makes subnormal values
-// normal, so they split as well as any. An infinity, or whatever the scale takes out of range, makes
-// the sum infinite or NaN for the guard to find.
+// normal, so they split as well as any. An infinity, or whatever the scale takes out of range,
+// makes the sum infinite or NaN for the guard to find.
 #pragma once
 #include "numbers.cuh"
 

@@ -28,14 +28,14 @@ Corner corner_of(const Matrix<T>& matrix, const Batch& batch) {
 inline void prefetch(const Map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // The rank is part of the instruction's name.
-#define TMA_AT_RANK(rank, coordinates, before, after)                                          \
+#define TMA_AT_RANK(rank, coordinates, before, after)                                           \
   asm volatile("cp.async.bulk.tensor." rank before "[%0, {" coordinates "}]" after ::"l"(&map), \
-               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),     \
-               "r"(corner.at[4]), "r"(buffer), "r"(barrier.address), "h"(blocks)               \
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),      \
+               "r"(corner.at[4]), "r"(buffer), "r"(barrier.address), "h"(blocks)                \
                : "memory")
-#define TMA(before, after)                                                             \
-  if constexpr (BATCH_AXES == 1) TMA_AT_RANK("3d", "%1, %2, %3", before, after);       \
-  if constexpr (BATCH_AXES == 2) TMA_AT_RANK("4d", "%1, %2, %3, %4", before, after);   \
+#define TMA(before, after)                                                           \
+  if constexpr (BATCH_AXES == 1) TMA_AT_RANK("3d", "%1, %2, %3", before, after);     \
+  if constexpr (BATCH_AXES == 2) TMA_AT_RANK("4d", "%1, %2, %3, %4", before, after); \
   if constexpr (BATCH_AXES == 3) TMA_AT_RANK("5d", "%1, %2, %3, %4, %5", before, after)
 
 // With MULTICAST the box lands in every block of the cluster whose bit is set in `blocks`.

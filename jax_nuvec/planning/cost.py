@@ -25,10 +25,8 @@ def _multiplying_us(plan: Plan, device: Device) -> float:
     in_l2 = l2_bytes * max(most / Gpu.sm_bytes_per_cycle, average / Gpu.l2_bytes_per_cycle)
     memory_bytes: float = sum(map(problem.bytes_of, (problem.result, *problem.inputs)))
     for operand, reading in zip((problem.a, problem.b), demand.readings, strict=True):
-        # A tile that spans the stored rows reads one long run.
-        is_cut = reading.row_bytes < operand.as_stored.columns * operand.item_bytes
         memory_bytes += problem.bytes_of(operand) * (
-            1 + is_cut * Gpu.memory_row_bytes / reading.row_bytes
+            1 + reading.cuts_rows * Gpu.memory_row_bytes / reading.row_bytes
         )
     limits = on_sm / CYCLES_PER_US, in_l2 / CYCLES_PER_US, memory_bytes / Gpu.memory_bytes_per_us
     return demand.start_us + _slowest(*limits)

@@ -30,6 +30,11 @@ class Reading(NamedTuple):
         return min(width, _LONGEST_BURST)
 
     @property
+    def cuts_rows(self) -> bool:
+        """A tile that spans the stored rows reads one long run instead."""
+        return self.row_bytes < self.operand.as_stored.columns * self.operand.item_bytes
+
+    @property
     def l2_bytes_per_k(self) -> float:
         row_bytes, alignment = min(self.row_bytes, CACHE_LINE), self.operand.alignment
         if self.by_panels:
@@ -38,6 +43,7 @@ class Reading(NamedTuple):
         if alignment < row_bytes:
             by_alignment = {64: Gpu.row_bytes_at_64, 32: Gpu.row_bytes_at_32}
             extra += by_alignment.get(alignment, Gpu.row_bytes_below_32)
+        extra *= self.cuts_rows or self.by_panels
         lines = min(self.lines, self.operand.rows)
         return self.share * lines * self.operand.item_bytes * (1 + extra / row_bytes)
 

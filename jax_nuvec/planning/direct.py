@@ -107,8 +107,10 @@ class DirectPlan(KernelPlan):
             + rate.pass_cycles
         )
         stores = m * n / problem.result.longest_run(n)
+        row_lines = in_warp[1] * n * problem.result.item_bytes / CACHE_LINE
+        lines_apart = m * problem.n * problem.result.item_bytes / CACHE_LINE
         store_lines = max(
-            1, 32 / self._k_lanes_in_warp * n * problem.result.item_bytes / CACHE_LINE
+            1, 32 / self._k_lanes_in_warp / in_warp[1] * min(max(1, row_lines), lines_apart)
         )
         ending = (
             m

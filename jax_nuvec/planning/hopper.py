@@ -61,8 +61,6 @@ class HopperPlan(KernelPlan):
     @cached_property
     def blocks(self) -> int:
         """Equal shares finish no later than a full grid, and draw less power."""
-        if self.choice.paired:
-            return 2 * self.schedule.total
         clusters = self.device.multiprocessors * self.choice.resident // self.choice.cluster
         waves = ceil_div(self.schedule.total, clusters)
         return ceil_div(self.schedule.total, waves) * self.choice.cluster
@@ -105,13 +103,11 @@ class HopperPlan(KernelPlan):
 
     @property
     def step_group(self) -> int:
-        return 2 if self.method is Method.F16X3 or self.choice.paired else 1
+        return 2 if self.method is Method.F16X3 else 1
 
     @property
     def steps(self) -> int:
-        """Of one block, for one tile."""
-        steps = round_up(ceil_div(self.problem.depth, self.tile.k), self.step_group)
-        return steps // (1 + self.choice.paired)
+        return round_up(ceil_div(self.problem.depth, self.tile.k), self.step_group)
 
     @property
     def stage_bytes(self) -> int:
@@ -184,6 +180,7 @@ class HopperPlan(KernelPlan):
         }
         shared_reads = n / 4 + (0 if self.a_in_registers else 16)
         warpgroup = row_bytes // 32 * products.get(self.method, 1) * max(n / 2, shared_reads)
+        warpgroup += rate.split_cycles * is_tf32x3
         tensor = warpgroup * m / WARPGROUP_ROWS
         fill = (self.a_lines + n) * row_bytes / rate.fill_bytes_per_cycle
         busy = max(tensor, fill) + rate.overlap_loss * min(tensor, fill)
@@ -214,20 +211,18 @@ class HopperPlan(KernelPlan):
         widening = self.problem.a.item_bytes // self.workspace.a.item_bytes
         step_bytes, has_neighbour = (
             k * self.problem.a.item_bytes,
-            self.schedule.down > 1 and not choice.paired,
+            self.schedule.down > 1,
         )
         b_share = (
             rate.multicast_share if choice.cluster > 1 else rate.neighbour_share**has_neighbour
         )
         return Demand(
-            start_us=rate.start_us
-            + rate.cluster_us * (choice.cluster > 1)
-            + rate.pair_us * choice.paired,
-            tiles=self.schedule.total * choice.cluster * (1 + choice.paired),
+            start_us=rate.start_us + rate.cluster_us * (choice.cluster > 1),
+            tiles=self.schedule.total * choice.cluster,
             resident=choice.resident,
             busy_cycles=busy,
             latency_cycles=max(busy, self.steps * latency + store) + rate.tile_latency,
-            depth=self.problem.depth * widening / (1 + choice.paired),
+            depth=self.problem.depth * widening,
             readings=(
                 Reading(self.workspace.a, m, step_bytes, by_panels=True),
                 Reading(self.workspace.b, n, step_bytes, b_share, by_panels=True),
@@ -238,17 +233,13 @@ class HopperPlan(KernelPlan):
 def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None:
     """None if the kernel cannot run this way."""
     legal = all(map(range.__contains__, legal_sizes(choice.method), choice.tile))
-    variants = (
-        ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1), (4, 1))
-    )
+    variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
     if device.architecture != 90 or not legal or (choice.cluster, choice.resident) not in variants:
         return None
     if (
         max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
         or len(problem.batch) > MAX_BATCH_AXES
     ):
-        return None
-    if choice.paired and (choice.method.is_guarded or choice.cluster * choice.resident > 1):
         return None
     workspace = lay_out(
         problem,
@@ -292,13 +283,8 @@ def choices(
         choice = Choice(NAME, method, shape, alignment=alignment)
         yield choice
         tiles = Schedule.covering(problem.result, problem.batch, shape.m, shape.n).total
-        if 2 * tiles <= device.multiprocessors and problem.k >= 16 * shape.k:
-            yield choice._replace(paired=True)
-        if tiles > device.multiprocessors and shape.m == WARPGROUP_ROWS:
-            yield choice._replace(resident=2)
-        if (
-            2 * tiles > device.multiprocessors
-            and problem.m > shape.m > WARPGROUP_ROWS
-            and shape.n >= 128
-        ):
-            yield choice._replace(cluster=2)
+        if tiles > device.multiprocessors:
+            if shape.m == WARPGROUP_ROWS:
+                yield choice._replace(resident=2)
+            elif problem.m > shape.m and shape.n >= 128:
+                yield choice._replace(cluster=2)

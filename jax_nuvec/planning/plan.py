@@ -43,8 +43,6 @@ class Choice(NamedTuple):
     swapped: bool = False
     """Whether the kernel computes the transposed product."""
     splits: int = 1
-    paired: bool = False
-    """Whether two blocks share each part of K, and add their sums through shared memory."""
     alignment: int = 1
     """In bytes. An operand whose rows are less aligned is copied first."""
     cluster: int = 1
@@ -129,9 +127,4 @@ class Plan:
 
     @property
     def splits(self) -> int:
-        """The parts of K whose sums meet in the workspace, if there are several."""
         return self.kernel.problem.matrices // self.problem.matrices
-
-    @property
-    def parts_of_k(self) -> int:
-        return self.splits * (1 + self.choice.paired)

@@ -55,10 +55,8 @@ def build_plan(
     methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
     if choice.kernel not in _KERNELS or choice.method not in methods:
         return None
-    if choice.paired and choice.kernel != hopper.NAME:
-        return None
     problem = _oriented(problem, choice.swapped)
-    granule = math.lcm(_PART_GRANULE, choice.tile.k * (1 + choice.paired))
+    granule = math.lcm(_PART_GRANULE, choice.tile.k)
     depth = round_up(ceil_div(problem.k, choice.splits), granule)
     kernel = _KERNELS[choice.kernel].build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel, batch_invariant)
@@ -107,7 +105,7 @@ def candidates(
         oriented = _oriented(problem, swapped)
         for choice in _KERNELS[kernel].choices(oriented, method, device, constraints.tile):
             choice = choice._replace(swapped=swapped, splits=constraints.split_k or 1)
-            if (choice.paired and not may_split) or (plan := build(choice)) is None:
+            if (plan := build(choice)) is None:
                 continue
             plans = [plan]
             if may_split:
@@ -176,7 +174,7 @@ def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Pl
     if (
         plan
         and (choice.kernel, choice.method, choice.swapped) in ways
-        and not (invariant and plan.parts_of_k > 1)
+        and not (invariant and plan.splits > 1)
     ):
         return plan
     path = tunings.tunings_path()

@@ -66,8 +66,8 @@ def _decode_choice(entry: Any) -> Choice:
     )
     if not all(type(count) is int and count > 0 for count in counts):
         raise ValueError("sizes and counts must be positive integers")
-    if not (type(choice.kernel) is str and type(choice.swapped) is type(choice.paired) is bool):
-        raise ValueError("kernel must be a string, and swapped and paired true or false")
+    if not (type(choice.kernel) is str and type(choice.swapped) is bool):
+        raise ValueError("kernel must be a string, and swapped true or false")
     return choice
 
 

@@ -79,7 +79,7 @@ def _record(task: records.Task, plan: Plan, folding: Folding, *, tuned: bool) ->
         method=kernel.method.value,
         layout=problem.layout,
         tile=(kernel.tile.m, kernel.tile.n, kernel.tile.k),
-        split_k=plan.parts_of_k,
+        split_k=plan.splits,
         workspace_bytes=workspace.size,
         notes=tuple(notes),
         tuned=tuned,

@@ -38,6 +38,8 @@ def accuracy_of(precision: Precision, operand_dtype: np.dtype) -> Accuracy | Non
 
 def _precision_for_lax(precision: Precision, operand_dtype: np.dtype) -> lax.PrecisionLike:
     """Not every platform has the presets that we stand in for, and all have these two."""
+    if isinstance(precision, tuple) and not jnp.issubdtype(operand_dtype, jnp.inexact):
+        return lax.Precision.DEFAULT
     accuracy = accuracy_of(precision, operand_dtype)
     if accuracy is None or operand_dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
         return precision

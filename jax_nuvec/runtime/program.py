@@ -49,7 +49,7 @@ class TensorMap:
     swizzle_bytes: int
     axes: tuple[MapAxis, ...]
     """Contiguous axis first."""
-    promotion_bytes: int = 256
+    promotion_bytes: int
     """How much L2 fetches from memory on a miss."""
 
 

@@ -20,7 +20,8 @@ struct MainLoop {
     void end_step() {
 #pragma unroll
       for (int i = 0; i < SLABS * ACCUMULATORS; ++i)
-        add_compensated(total[i / ACCUMULATORS][i % ACCUMULATORS], partial[i / ACCUMULATORS][i % ACCUMULATORS]);
+        add_compensated(total[i / ACCUMULATORS][i % ACCUMULATORS],
+                        partial[i / ACCUMULATORS][i % ACCUMULATORS]);
     }
   };
 

@@ -1,5 +1,5 @@
-// Bounds the chain of f32 additions behind a true-f32 sum, without another set of accumulators: every
-// so often the running sums move to the warp's staging buffers and restart from zero.
+// Bounds the chain of f32 additions behind a true-f32 sum, without another set of accumulators:
+// every so often the running sums move to the warp's staging buffers and restart from zero.
 #pragma once
 #include "main_loops/wgmma_job.cuh"
 

@@ -19,8 +19,8 @@ struct MainLoop : Unassisted {
       mma(cross, job.a_slice(slice), job.b_slice(slice ^ 2), true);
   }
 
-  // Tensor cores truncate as they add, so the main sum leaves them every two stages, while the cross
-  // terms, which are small enough to stay, keep them busy.
+  // Tensor cores truncate as they add, so the main sum leaves them every two stages, while the
+  // cross terms, which are small enough to stay, keep them busy.
   static void sum_scaled(Accumulators& sums, Job& job) {
     Accumulators partial, cross;
 #pragma unroll
@@ -66,7 +66,8 @@ struct MainLoop : Unassisted {
 
     // Past the edge no sum is too small.
     Side(const Line* lines, const Span& span, u32 offset) {
-      const auto line = __builtin_bit_cast(Line, reinterpret_cast<const u64*>(lines + span.first)[span.clamp(offset)]);
+      const auto line = __builtin_bit_cast(
+          Line, reinterpret_cast<const u64*>(lines + span.first)[span.clamp(offset)]);
       scale = line.scale;
       lossy = span.has(offset) ? f32(line.lossy) : -0x1p126f;
     }

@@ -14,7 +14,8 @@ struct MainLoop : Unassisted {
       wgmma::wait<0>();
       wgmma::pin(fetched);
 #pragma unroll
-      for (int i = 0; i < 4 * SLICES; ++i) a[i / 4][i % 4] = StagedA::quarter<false>(fetched[i / 4], i % 4);
+      for (int i = 0; i < 4 * SLICES; ++i)
+        a[i / 4][i % 4] = StagedA::quarter<false>(fetched[i / 4], i % 4);
       wgmma::pin(a);
       if (step > 0) previous.release();
       wgmma::begin();

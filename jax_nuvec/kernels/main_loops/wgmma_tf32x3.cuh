@@ -1,7 +1,7 @@
 // True f32 from three TF32 products, in any layout and with no pass over global memory.
 //
-// The consumers split A in registers; the assistants split B in shared memory, turning it K-major as
-// they go.
+// The consumers split A in registers; the assistants split B in shared memory, turning it K-major
+// as they go.
 #pragma once
 #include "guard.cuh"
 #include "main_loops/running_sums.cuh"
