@@ -61,9 +61,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     `options(target=...)` the report is for that card, with or without a GPU.
     """
     if not callable(fn):
-        raise TypeError(
-            f"explain takes a function, as in explain(fn)(*args); got {type(fn).__name__}"
-        )
+        usage = "autotune(fn)(*args) or explain(fn)(*args)"
+        raise TypeError(f"fn must be a function, as in {usage}; got {type(fn).__name__}")
 
     def report(*args: Any, **kwargs: Any) -> Report:
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -73,9 +72,9 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
         def call(traced: dict[int, jax.Array]) -> Any:
             merged = (traced.get(i, leaf) for i, leaf in enumerate(leaves))
             args, kwargs = jax.tree.unflatten(structure, merged)
-            return [
-                leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
-            ]
+            # What `fn` leaves in its arguments counts as a result, as in a step of Flax NNX.
+            results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
+            return [leaf for leaf in results if isinstance(leaf, jax.Array)]
 
         platforms = ("cuda",) if current_options().target else None
         return Report(records_of(jax.jit(call).trace(arrays), platforms))

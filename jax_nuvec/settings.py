@@ -34,7 +34,7 @@ def _checked_tile(sizes: Any, complaint: str) -> Tile:
 def _tile_from_environment() -> Tile | None:
     if not (text := os.environ.get(TILES_VARIABLE, "").strip()):
         return None
-    complaint = f"{TILES_VARIABLE} must be three positive integers, as in 128,256,64; got {text!r}"
+    complaint = f"{TILES_VARIABLE} must be three positive integers, as in 64,64,32; got {text!r}"
     sizes = [int(size) if size.strip().isdecimal() else None for size in text.split(",")]
     return _checked_tile(sizes, complaint)
 

@@ -109,7 +109,8 @@ def test_a_copied_or_typed_file_is_obeyed(path, encoding):
     ("damage", "cause"),
     [
         (lambda text: text[:-9], "line 1 column"),
-        (lambda text: "[]", "list indices"),
+        (lambda text: "[]", "the file must be a JSON object"),
+        (lambda text: text.replace("splits", "split"), "'split' is not a field"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
         (lambda text: text.replace("128", "12.8"), "positive integers in the entry"),
         (lambda text: text.replace('"tile"', '"tiles"'), "'tile' is missing in the entry"),

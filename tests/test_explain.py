@@ -120,3 +120,10 @@ def test_explain_works_with_jit_disabled():
 def test_explain_needs_a_function():
     with pytest.raises(TypeError, match=r"explain\(fn\)\(\*args\); got ndarray"):
         nv.explain(np.ones(2))
+
+
+def test_what_a_function_leaves_in_its_arguments_counts():
+    def step(state):
+        state["w"] = nv.matmul(state["w"], state["w"])
+
+    assert len(nv.explain(step)({"w": like(8, 8)})) == 1

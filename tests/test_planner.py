@@ -89,9 +89,10 @@ def test_batch_invariant_plans_sum_alike_for_any_number_of_rows(problem, device)
     kind = "tf32" if problem.accuracy.value == "tf32" else problem.a.dtype
     orders = {
         (plan.choice.kernel, plan.choice.method, plan.splits)
-        for m in (1, 17, 5000)
+        for rows in (1, 17, 5000)
+        for m, n in [(rows, problem.n), (problem.m, rows)]
         for plan in candidates(
-            make_problem(kind, m, problem.n, problem.k, problem.layout),
+            make_problem(kind, m, n, problem.k, problem.layout),
             device,
             Constraints(batch_invariant=True),
         )
@@ -127,6 +128,12 @@ def test_an_impossible_tile_says_what_is_possible(target):
         choose_plan(
             make_problem("bf16", 512, 512, 512), TARGETS[target], Constraints(Tile(256, 256, 128))
         )
+
+
+def test_a_tile_that_only_mma_takes_can_be_forced_on_hopper():
+    tile = Tile(32, 32, 64)
+    plan = choose_plan(make_problem("bf16", 256, 256, 256), H100, Constraints(tile))
+    assert (plan.choice.kernel, plan.choice.tile) == ("mma", tile)
 
 
 def test_the_shortlist_starts_with_the_planners_choice():

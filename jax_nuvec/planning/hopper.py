@@ -232,7 +232,7 @@ class HopperPlan(KernelPlan):
 
 def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None:
     """None if the kernel cannot run this way."""
-    legal = all(map(range.__contains__, legal_sizes(choice.method), choice.tile))
+    legal = choice.tile.is_among(legal_sizes(choice.method))
     variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
     if device.architecture != 90 or not legal or (choice.cluster, choice.resident) not in variants:
         return None

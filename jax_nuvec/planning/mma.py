@@ -165,9 +165,7 @@ class MmaPlan(KernelPlan):
 
 def build(choice: Choice, problem: Problem, device: Device) -> MmaPlan | None:
     """None if the kernel cannot run this way."""
-    legal = all(
-        size in sizes for size, sizes in zip(choice.tile, legal_sizes(choice.method), strict=True)
-    )
+    legal = choice.tile.is_among(legal_sizes(choice.method))
     if not legal or choice.method is Method.F16X3:
         return None
     workspace = lay_out(problem, choice.method, choice.alignment)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -32,6 +33,9 @@ class Tile(NamedTuple):
     m: int
     n: int
     k: int
+
+    def is_among(self, sizes: Sequence[Sequence[int]]) -> bool:
+        return all(size in allowed for size, allowed in zip(self, sizes, strict=True))
 
 
 class Choice(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax_nuvec.planning import direct, hopper, mma, tunings
 from jax_nuvec.planning.cost import estimate
-from jax_nuvec.planning.plan import Choice, Method, Plan, Tile
+from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Choice, Method, Plan, Tile
 from jax_nuvec.planning.problem import Accuracy, Problem, ceil_div, round_up
 from jax_nuvec.planning.workspace import split_along_k, workspace_limit
 from jax_nuvec.runtime.device import Device
@@ -68,17 +68,23 @@ def _ways(
     """Kernels and methods, and whether to swap the operands."""
     methods = _tensor_core_methods(problem)
     if constraints.batch_invariant:
-        # One kernel and method sum in one order whatever the tile, so N and K alone must pick them.
-        on_hopper = device.architecture == 90 and min(problem.n, problem.k) >= 64
-        yield hopper.NAME if on_hopper else mma.NAME, methods[0], False
+        # One kernel and method sum in one order whatever the tile. The batch may lie along M or N,
+        # so K alone must pick them.
+        suits_wgmma = device.architecture == 90 and 64 <= problem.k <= LARGEST_NARROW_INDEX
+        kernel = hopper.NAME if suits_wgmma else mma.NAME
+        yield kernel, methods[0], False
         if methods[0] is not Method.TF32X3:
-            yield hopper.NAME if on_hopper else mma.NAME, methods[0], True
+            yield kernel, methods[0], True
         return
+    tile = constraints.tile
+    is_forced_to_wgmma = (
+        device.architecture == 90 and tile and tile.is_among(hopper.legal_sizes(methods[0]))
+    )
     for swapped in False, True:
         yield from ((hopper.NAME, method, swapped) for method in methods)
-        if device.architecture < 90 or not constraints.tile:
+        if not is_forced_to_wgmma:
             yield mma.NAME, methods[0], swapped
-        if not constraints.tile:
+        if not tile:
             yield direct.NAME, Method.FMA, swapped
 
 

@@ -54,8 +54,19 @@ def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
     return " ".join([sizes, *matrices, problem.accuracy.value, *["invariant"] * batch_invariant])
 
 
-def _decode_choice(entry: Any) -> Choice:
-    choice = Choice(**{**entry, "method": Method(entry["method"]), "tile": Tile(*entry["tile"])})
+def _object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object")
+    return value
+
+
+def _decode_choice(entry: dict[str, Any]) -> Choice:
+    tile, method, _ = entry["tile"], entry["method"], entry["kernel"]
+    if unknown := entry.keys() - set(Choice._fields):
+        raise ValueError(f"{min(unknown)!r} is not a field")
+    if not (isinstance(tile, list) and len(tile) == len(Tile._fields)):
+        raise ValueError("tile must list three sizes")
+    choice = Choice(**{**entry, "method": Method(method), "tile": Tile(*tile)})
     counts = (
         *choice.tile,
         choice.splits,
@@ -75,20 +86,20 @@ def _decode(content: bytes) -> Tunings:
     """`json.loads` tells the UTF encodings apart itself, with or without a byte-order mark."""
     place = ""
     try:
-        document = json.loads(content)
+        document = _object(json.loads(content), "the file")
         if (version := document["version"]) != FORMAT_VERSION:
             raise ValueError(
                 f"it has format version {version!r} and this release reads {FORMAT_VERSION}"
             )
         tunings: Tunings = {}
-        for device, entries in document["devices"].items():
-            for key, entry in entries.items():
+        for device, entries in _object(document["devices"], "devices").items():
+            for key, entry in _object(entries, repr(device)).items():
                 place = f" in the entry {key!r}"
-                tunings.setdefault(device, {})[key] = _decode_choice(entry)
+                tunings.setdefault(device, {})[key] = _decode_choice(_object(entry, "the plan"))
             place = ""
     except KeyError as error:
         raise UnusableTunings(f"{error} is missing{place}") from error
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UnusableTunings(f"{error}{place}") from error
     return tunings
 

@@ -115,7 +115,7 @@ def fold(
         for labels, array in zip(own_labels, arrays, strict=True)
     ]
     # Copies sum in the order of the larger operand, which then has the best chance to stay put,
-    # unless the order must not depend on the number of rows.
+    # unless the order must not depend on the sizes.
     leader = arrays[_B if batch_invariant or copied_bytes[_B] > copied_bytes[_A] else _A]
     summed = tuple(sorted(contraction.summed, key=lambda label: -leader.strides[label]))
     orders = [
