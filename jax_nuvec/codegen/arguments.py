@@ -76,6 +76,7 @@ def store_settings(
         "RESULT_TRANSPOSED": not result.is_row_major,
         "RESULT_RUN": result.longest_run(8),
         "STORE_BY_TMA": False,
+        "STREAMS_RESULT": False,
         "HELD_CHUNKS": 0,
     }
 

@@ -90,6 +90,7 @@ def hopper_gemm(plan: HopperPlan) -> Launch:
         "PRODUCER_REGISTERS": plan.registers[0],
         "CONSUMER_REGISTERS": plan.registers[1],
         "STORE_BY_TMA": plan.stores_by_tma,
+        "STREAMS_RESULT": plan.streams_result,
         "HELD_CHUNKS": plan.held_chunks,
     }
     parts = {

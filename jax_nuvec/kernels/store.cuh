@@ -116,7 +116,7 @@ class SlabStore {
       tma::Corner corner = tma::corner_of(result_, next_.batch);
       corner.at[RESULT_TRANSPOSED ? 0 : 1] = next_.row;
       corner.at[RESULT_TRANSPOSED ? 1 : 0] = next_.column;
-      tma::store(*map_, corner, buffer);
+      tma::store<STREAMS_RESULT>(*map_, corner, buffer);
     }
   }
 

@@ -49,10 +49,17 @@ void load(const Map& map, const Corner& corner, u32 buffer, Barrier barrier, u16
   }
 }
 
-inline void store(const Map& map, const Corner& corner, u32 buffer) {
+template <bool EVICT_FIRST>
+void store(const Map& map, const Corner& corner, u32 buffer) {
   constexpr Barrier barrier = {};
   constexpr u16 blocks = 0;
-  TMA(".global.shared::cta.bulk_group ", ", [%6]; cp.async.bulk.commit_group;");
+  if constexpr (EVICT_FIRST) {
+    // The constant is the policy that createpolicy.fractional.L2::evict_first makes.
+    TMA(".global.shared::cta.bulk_group.L2::cache_hint ",
+        ", [%6], 0x12F0000000000000; cp.async.bulk.commit_group;");
+  } else {
+    TMA(".global.shared::cta.bulk_group ", ", [%6]; cp.async.bulk.commit_group;");
+  }
 }
 
 #undef TMA

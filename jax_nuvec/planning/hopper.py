@@ -36,6 +36,9 @@ _FEWEST_STAGES, _MOST_STAGES = 3, 16
 _BARRIER_BYTES = 3 * 8
 # Rows of a band of tiles: about as tall as the tiles in flight are wide.
 _BAND_ROWS = 2048
+# Tiles of one warpgroup measure faster when neighbouring SMs also share their rows of A.
+_SHORT_TILE_BAND = 4
+_L2_BYTES = 50 << 20
 # What a consumer needs besides accumulators, fragments and held results.
 _ADDRESSING_REGISTERS = 32
 
@@ -56,7 +59,8 @@ class HopperPlan(KernelPlan):
     def schedule(self) -> Schedule:
         rows = self.tile.m * self.choice.cluster
         result, batch = self.problem.result, self.problem.batch
-        return Schedule.covering(result, batch, rows, self.tile.n, _BAND_ROWS // rows)
+        band = _SHORT_TILE_BAND if rows == WARPGROUP_ROWS else _BAND_ROWS // rows
+        return Schedule.covering(result, batch, rows, self.tile.n, band)
 
     @cached_property
     def blocks(self) -> int:
@@ -153,6 +157,11 @@ class HopperPlan(KernelPlan):
     def stores_by_tma(self) -> bool:
         result = self.problem.result
         return result.longest_run(16) * result.item_bytes == TMA_ALIGNMENT
+
+    @property
+    def streams_result(self) -> bool:
+        """A result that L2 cannot keep should leave it first, and not push the operands out."""
+        return self.problem.bytes_of(self.problem.result) > _L2_BYTES
 
     @property
     def held_chunks(self) -> int:

@@ -68,6 +68,9 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
         for kind in (jnp.inexact, jnp.complexfloating)
     ):
         a, b = a.astype(dtype), b.astype(dtype)
+    # In jax 0.11.2 it also doubles some int8 products that are summed in int32.
+    elif a.dtype == jnp.int8:
+        a, b = a.astype(dtype), b.astype(dtype)
     total = lax.dot_general(
         a,
         b,
