@@ -51,7 +51,7 @@ def split(
     if source.is_row_major:
         cluster, lines_per_block = 1, threads // power_of_two_from(line_threads, 32, threads)
     else:
-        lines_per_block, threads = 32, 512
+        lines_per_block, threads = 16, 512 if source.columns > 4096 else 256
         blocks = ceil_div(line_threads * lines_per_block, threads)
         cluster = power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
     batch = source.own_batch(batch)
