@@ -140,6 +140,8 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def main(words: Sequence[str]) -> int:
+    # NVRTC has a cache of its own, which would flatter first calls.
+    os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
     command, arguments = parse(words)
     return {"run": _run, "sweep": _sweep, "report": _report}[command](arguments)
 

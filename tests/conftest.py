@@ -8,6 +8,8 @@ import os
 
 # Before JAX starts: workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The spill checks read the compiler's report, so NVRTC must not answer from its own cache.
+os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
 
 import hypothesis
 import jax
