@@ -18,6 +18,8 @@ THREADS = 256
 
 _SIZES = 1, 2, 4, 8
 _SUM_BLOCK = 32
+# What a thread may hold in registers of both operands.
+_BYTES_PER_PASS = 256
 _ADDRESSING_REGISTERS = 24
 _LARGEST_GRID = 2**31 - 1
 
@@ -88,63 +90,56 @@ class DirectPlan(KernelPlan):
         k_lanes = self.choice.k_lanes
         return min(k_lanes, 32) if self.k_fastest else max(1, 32 * k_lanes // THREADS)
 
-    def demand(self) -> Demand:
-        (m, n, k), problem, rate, schedule = self.tile, self.problem, rates.Direct, self.schedule
-        k_lanes, item_bytes = self.choice.k_lanes, problem.a.item_bytes
+    def _spanned(self, tiles: float) -> tuple[float, float]:
+        """Tiles down and across one matrix, among this many in a row."""
+        down, across, *_ = self.schedule
+        return min(down, max(1, tiles / across)), min(across, tiles)
 
-        def spanned(tiles: float) -> tuple[float, float]:
-            """Tiles down and across one matrix, among this many in a row."""
-            return min(schedule.down, max(1, tiles / schedule.across)), min(schedule.across, tiles)
-
-        in_warp = spanned(32 / self._k_lanes_in_warp)
+    def _pass_cycles(self) -> float:
+        """For one warp."""
+        (m, n, k), problem, rate = self.tile, self.problem, rates.Direct
+        in_warp = self._spanned(32 / self._k_lanes_in_warp)
         loads = [lines * k / run for lines, run in zip((m, n), self.runs, strict=True)]
         touched = map(self._lines_per_load, (problem.a, problem.b), (m, n), self.runs, in_warp)
         l1 = rate.line_cycles * sum(map(math.prod, zip(loads, touched, strict=True)))
-        widening = (m + n) * k * (item_bytes == 2)
-        issue = (
-            rate.fma_cycles * (m * n * k + widening)
-            + rate.load_cycles * sum(loads)
-            + rate.pass_cycles
-        )
-        stores = m * n / problem.result.longest_run(n)
-        row_lines = in_warp[1] * n * problem.result.item_bytes / CACHE_LINE
-        lines_apart = m * problem.n * problem.result.item_bytes / CACHE_LINE
-        store_lines = max(
-            1, 32 / self._k_lanes_in_warp / in_warp[1] * min(max(1, row_lines), lines_apart)
-        )
-        ending = (
-            m
-            * n
-            * (rate.shuffle_cycles * math.log2(k_lanes) + rate.input_cycles * len(problem.inputs))
-        )
-        ending += (
-            stores
-            * (
-                rate.store_cycles
-                + rate.store_line_cycles * store_lines
-                + rate.gapped_store_cycles * (stores > m)
-            )
-            + rate.setup_cycles
-        )
-        warp_cycles = self.passes * (max(l1, issue) + rate.overlap_loss * min(l1, issue)) + ending
-        tiles = min(THREADS / k_lanes, schedule.total)
-        down, across = spanned(tiles)
-        matrices = tiles / (down * across)
-        row_bytes = k_lanes * k * item_bytes
+        arithmetic = m * n * k + (m + n) * k * (problem.a.item_bytes == 2)
+        issue = rate.fma_cycles * arithmetic + rate.load_cycles * sum(loads) + rate.pass_cycles
+        return max(l1, issue) + rate.overlap_loss * min(l1, issue)
+
+    def _ending_cycles(self) -> float:
+        """For one warp to add its lanes' shares and store them."""
+        (m, n, _), result, rate = self.tile, self.problem.result, rates.Direct
+        tiles = 32 / self._k_lanes_in_warp
+        _, across = self._spanned(tiles)
+        row_lines = max(1, across * n * result.item_bytes / CACHE_LINE)
+        lines_apart = m * result.columns * result.item_bytes / CACHE_LINE
+        lines = max(1, tiles / across * min(row_lines, lines_apart))
+        stores = m * n / result.longest_run(n)
+        each_store = rate.store_cycles + rate.store_line_cycles * lines
+        each_store += rate.gapped_store_cycles * (stores > m)
+        each_sum = rate.shuffle_cycles * math.log2(self.choice.k_lanes)
+        each_sum += rate.input_cycles * len(self.problem.inputs)
+        return m * n * each_sum + stores * each_store
+
+    def demand(self) -> Demand:
+        (m, n, k), problem, rate = self.tile, self.problem, rates.Direct
+        k_lanes = self.choice.k_lanes
+        warp_cycles = self.passes * self._pass_cycles() + self._ending_cycles() + rate.setup_cycles
         shared_sums = m * n * (k_lanes // self._k_lanes_in_warp - 1)
+        waits = self.passes * rate.pass_latency + shared_sums * rate.barrier_latency
+        tiles = min(THREADS / k_lanes, self.schedule.total)
+        down, across = self._spanned(tiles)
+        step_bytes = k_lanes * k * problem.a.item_bytes
         return Demand(
             start_us=rate.start_us,
             tiles=self.blocks,
             resident=self.resident * rate.residency,
             busy_cycles=warp_cycles * THREADS / 32,
-            latency_cycles=self.passes * rate.pass_latency
-            + warp_cycles * rate.lone_slowdown
-            + shared_sums * rate.barrier_latency
-            + rate.tile_latency,
-            depth=matrices * problem.depth * rate.l2_share,
+            latency_cycles=waits + warp_cycles * rate.lone_slowdown + rate.tile_latency,
+            depth=tiles / (down * across) * problem.depth * rate.l2_share,
             readings=(
-                Reading(problem.a, down * m, row_bytes),
-                Reading(problem.b, across * n, row_bytes),
+                Reading(problem.a, down * m, step_bytes),
+                Reading(problem.b, across * n, step_bytes),
             ),
         )
 
@@ -170,12 +165,9 @@ def choices(
         # Enough lanes to fill the GPU, and at least enough to read K-major rows in whole sectors.
         filling = power_of_two_from(device.multiprocessors * THREADS // tiles, 1, THREADS)
         deepest = power_of_two_from(problem.k // 4, 1, THREADS)
-        loaded_values = 128 // problem.a.item_bytes
-        for k_lanes in sorted(
-            {min(lanes, deepest) for lanes in (filling, max(filling, 8), max(filling, 32))}
-        ):
-            longest = min(
-                _SUM_BLOCK, power_of_two_from(2 * loaded_values // (m + n) + 1, 2, 64) // 2
-            )
+        lane_counts = {min(max(filling, fewest), deepest) for fewest in (1, 8, 32)}
+        affordable = _BYTES_PER_PASS // problem.a.item_bytes // (m + n)
+        longest = min(_SUM_BLOCK, power_of_two_from(affordable + 1, 2, 64) // 2)
+        for k_lanes in sorted(lane_counts):
             k = power_of_two_from(ceil_div(problem.k, k_lanes), 1, longest)
             yield Choice(NAME, method, Tile(m, n, k), k_lanes=k_lanes)

@@ -128,9 +128,8 @@ class HopperPlan(KernelPlan):
 
     def _stages_beside(self, staging_bytes: int) -> int:
         share = (self.device.shared_bytes + 1024) // self.choice.resident - 1024
-        return (share - self._bytes_after_stages(staging_bytes)) // (
-            self.stage_bytes + _BARRIER_BYTES
-        )
+        room = share - self._bytes_after_stages(staging_bytes)
+        return room // (self.stage_bytes + _BARRIER_BYTES)
 
     def _bytes_after_stages(self, staging_bytes: int) -> int:
         """At least a whole panel of A, since wgmma reads 64 rows of the last stage regardless."""
@@ -170,11 +169,8 @@ class HopperPlan(KernelPlan):
         Holding f32 results costs more registers than it saves time.
         """
         has_next_tile = self.schedule.total * self.choice.cluster > self.blocks
-        if (
-            self.method is not Method.NATIVE
-            or self.problem.result.item_bytes == 4
-            or not has_next_tile
-        ):
+        is_narrow = self.method is Method.NATIVE and self.problem.result.item_bytes == 2
+        if not (is_narrow and has_next_tile):
             return 0
         spare = self.spare_registers - 8 * (1 + len(self.problem.inputs) + (not self.stores_by_tma))
         return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
@@ -218,13 +214,10 @@ class HopperPlan(KernelPlan):
         busy = self.steps * busy + store * m / 128 * rate.store_share
         # 3×f16 reads two elements for each value.
         widening = self.problem.a.item_bytes // self.workspace.a.item_bytes
-        step_bytes, has_neighbour = (
-            k * self.problem.a.item_bytes,
-            self.schedule.down > 1,
-        )
-        b_share = (
-            rate.multicast_share if choice.cluster > 1 else rate.neighbour_share**has_neighbour
-        )
+        step_bytes = k * self.problem.a.item_bytes
+        b_share = rate.neighbour_share if self.schedule.down > 1 else 1
+        if choice.cluster > 1:
+            b_share = rate.multicast_share
         return Demand(
             start_us=rate.start_us + rate.cluster_us * (choice.cluster > 1),
             tiles=self.schedule.total * choice.cluster,
@@ -245,17 +238,11 @@ def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None
     variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
     if device.architecture != 90 or not legal or (choice.cluster, choice.resident) not in variants:
         return None
-    if (
-        max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
-        or len(problem.batch) > MAX_BATCH_AXES
-    ):
+    is_too_large = max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
+    if is_too_large or len(problem.batch) > MAX_BATCH_AXES:
         return None
-    workspace = lay_out(
-        problem,
-        choice.method,
-        max(choice.alignment, TMA_ALIGNMENT),
-        b_k_major=choice.method is Method.TF32,
-    )
+    alignment = max(choice.alignment, TMA_ALIGNMENT)
+    workspace = lay_out(problem, choice.method, alignment, b_k_major=choice.method is Method.TF32)
     plan = HopperPlan(choice, problem, workspace, device)
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.
     launched_with = 65536 // (plan.threads * choice.resident)

@@ -62,14 +62,11 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
         jnp.issubdtype(x, jnp.floating) for x in (a.dtype, product.dtype)
     )
     dtype = sum_dtype(a.dtype, product.dtype) if inputs or changes_float else product.dtype
-    # XLA's GPU back end has no product from integers to floats, or from real to complex.
-    if any(
-        jnp.issubdtype(dtype, kind) > jnp.issubdtype(a.dtype, kind)
-        for kind in (jnp.inexact, jnp.complexfloating)
-    ):
-        a, b = a.astype(dtype), b.astype(dtype)
-    # In jax 0.11.2 it also doubles some int8 products that are summed in int32.
-    elif a.dtype == jnp.int8:
+    # XLA's GPU back end has no product from integers to floats or from real to complex, and in
+    # jax 0.11.2 it doubles some int8 products that are summed in int32.
+    kinds = jnp.inexact, jnp.complexfloating
+    changes_kind = any(jnp.issubdtype(dtype, x) and not jnp.issubdtype(a.dtype, x) for x in kinds)
+    if changes_kind or a.dtype == jnp.int8:
         a, b = a.astype(dtype), b.astype(dtype)
     total = lax.dot_general(
         a,
