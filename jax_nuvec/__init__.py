@@ -5,7 +5,8 @@ The names exported here are the whole public interface.
 
 from jax_nuvec.checkpointing import checkpoint_policy
 from jax_nuvec.explanation import explain
-from jax_nuvec.products import dot_general, einsum, gemm, matmul
+from jax_nuvec.fused import fused_matmul, gated_linear, gemm, linear
+from jax_nuvec.products import dot_general, einsum, matmul
 from jax_nuvec.settings import options
 from jax_nuvec.tuning import autotune
 
@@ -15,7 +16,10 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "fused_matmul",
+    "gated_linear",
     "gemm",
+    "linear",
     "matmul",
     "options",
 ]

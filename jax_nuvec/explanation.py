@@ -17,7 +17,8 @@ def _cells(record: Record) -> tuple[str, ...]:
     dtype = record.dtype
     if record.result_dtype != dtype:
         dtype += f" → {record.result_dtype}"
-    notes = list(record.notes)
+    notes = [f"fuses {' '.join(record.epilogue)}"] if record.epilogue else []
+    notes += record.notes
     if record.split_k > 1:
         notes.append(f"K in {record.split_k} parts")
     if record.workspace_bytes:

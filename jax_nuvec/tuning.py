@@ -65,14 +65,17 @@ def _is_right(task: Task, result: jax.Array, operands: Sequence[jax.Array]) -> j
         for buffer, matrix in zip((result, *operands), matrices, strict=True)
     )
 
-    def exact(a: jax.Array, b: jax.Array, *inputs: jax.Array) -> jax.Array:
-        return task.epilogue.apply(jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST), *inputs)
-
-    expected, magnitude = exact(a, b, *inputs), exact(*map(jnp.abs, (a, b, *inputs)))
-    rounding = jnp.finfo(result.dtype)
-    allowed = magnitude * (2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16)
-    allowed += float(rounding.eps) * jnp.maximum(jnp.abs(expected), float(rounding.tiny))
-    return jnp.all(jnp.abs(actual - expected) <= allowed)
+    total, magnitude = (
+        jnp.matmul(x, y.mT, precision=lax.Precision.HIGHEST) for x, y in ((a, b), (abs(a), abs(b)))
+    )
+    doubt = magnitude * (2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16)
+    # An epilogue may jump, or leave its domain, between two sums that are both right.
+    values = jnp.stack([task.epilogue.apply(total + x * doubt, *inputs) for x in (-1, 0, 1)])
+    rounding, largest = jnp.finfo(result.dtype), abs(values).max(0)
+    slack = float(rounding.eps) * jnp.maximum(largest, float(rounding.tiny))
+    slack += 2.0**-18 * (largest + sum(map(abs, inputs)))
+    is_between = (actual >= values.min(0) - slack) & (actual <= values.max(0) + slack)
+    return jnp.all(is_between | ~(largest <= float(rounding.max)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -4,20 +4,23 @@ The stand-in knows only what a kernel knows: flat buffers, and the strides in th
 """
 
 import math
-import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.planning.problem import Accuracy
 from jax_nuvec.primitives import lowering
+from jax_nuvec.primitives.epilogue import Epilogue
 
 # As a user context it is part of jit's cache key, so the two lowerings never share an executable.
 is_enabled = jax.make_user_context(default_value=True)
 
 _DTYPES = {"f16": jnp.float16, "bf16": jnp.bfloat16, "f32": jnp.float32}
+# By their CUDA text, which test_operations.py checks against JAX.
+_formulas = {}
 
 
 def _offsets(matrix, batch):
@@ -27,10 +30,10 @@ def _offsets(matrix, batch):
     return sum(steps, start=matrix.offset_bytes // matrix.item_bytes)
 
 
-def _evaluate(epilogue, total, inputs):
-    python = re.sub(r"\(([^()?]+) \? ([^():]+) : ([^()]+)\)", r"where(\1, \2, \3)", epilogue)
-    names = {f"x{i}": x for i, x in enumerate(inputs)}
-    return eval(python.replace("0.f", "0.0"), {"where": jnp.where, "sum": total, **names})
+def _remember(formula, **options):
+    text = cuda_expression(formula, **options)
+    _formulas[text] = formula
+    return text
 
 
 def run_plan(plan, device, operands, result):
@@ -47,7 +50,7 @@ def run_plan(plan, device, operands, result):
     if problem.accuracy is Accuracy.TF32:
         a, b = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) for x in (a, b))
     total = jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
-    values = _evaluate(problem.epilogue, total, map(read, problem.inputs))
+    values = Epilogue(_formulas[problem.epilogue]).apply(total, *map(read, problem.inputs))
 
     assert problem.result.buffer == len(operands)
     assert result.dtype == _DTYPES[problem.result.dtype]
@@ -65,4 +68,4 @@ def install():
         with mock.patch.object(lowering, "run_plan", run_plan):
             return lowering.lower_for_cuda(ctx, *operands, **params)
 
-    lowering.lower_elsewhere = lower
+    lowering.lower_elsewhere, lowering.cuda_expression = lower, _remember

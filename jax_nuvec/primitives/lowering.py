@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
+from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.codegen.gemm import gemm_program
+from jax_nuvec.planning.gain import why_no_gain
 from jax_nuvec.planning.plan import Plan
 from jax_nuvec.planning.planner import Constraints, choose_plan, tuned_plan
 from jax_nuvec.planning.problem import Problem
@@ -62,15 +64,19 @@ def _lower_through_lax(ctx: Any, operands: Sequence[Any], product: Product, reas
     return rule(ctx, *operands)
 
 
-def _record(task: records.Task, plan: Plan, folding: Folding, *, tuned: bool) -> records.Record:
+def _record(
+    task: records.Task, plan: Plan, folding: Folding, why_unfused: str | None, *, tuned: bool
+) -> records.Record:
     problem, dtype_names = task.problem, {short: name for name, short in KERNEL_DTYPES.items()}
-    names = "a", "b", "the result", *task.epilogue.inputs
+    names = "a", "b", "the result", *["an input"] * len(problem.inputs)
     copied = (name for name, order in zip(names, folding.copies, strict=True) if order is not None)
     notes = [f"XLA lays out {name}" for name in copied]
     kernel, workspace = plan.kernel, plan.kernel.workspace
     prepared = (kernel.problem.a, workspace.a), (kernel.problem.b, workspace.b)
     verb = "splits" if workspace.lines else "repacks"
     notes += sorted(f"{verb} {names[source.buffer]}" for source, used in prepared if source != used)
+    if why_unfused:
+        notes.append(f"XLA applies the epilogue, since {why_unfused}")
     return records.Record(
         *(problem.matrices, problem.m, problem.n, problem.k),
         dtype_names[problem.a.dtype],
@@ -81,6 +87,7 @@ def _record(task: records.Task, plan: Plan, folding: Folding, *, tuned: bool) ->
         tile=(kernel.tile.m, kernel.tile.n, kernel.tile.k),
         split_k=plan.splits,
         workspace_bytes=workspace.size,
+        epilogue=task.epilogue.primitives,
         notes=tuple(notes),
         tuned=tuned,
         _task=task,
@@ -109,14 +116,22 @@ def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device
     a, b, result, *inputs = folding.matrices
     accuracy = accuracy_of(product.precision, ctx.avals_in[0].dtype)
     assert accuracy is not None
-    problem = Problem(folding.batch, a, b, result, accuracy, product.epilogue.cuda, tuple(inputs))
+    epilogue = cuda_expression(product.epilogue.formula, approximate=result.item_bytes == 2)
+    problem = Problem(folding.batch, a, b, result, accuracy, epilogue, tuple(inputs))
     options = product.options
     constraints = Constraints(options.tile, options.split_k, options.batch_invariant)
     tuned = tuned_plan(problem, device, constraints)
     plan = tuned or choose_plan(problem, device, constraints)
+    if product.may_return_to_xla and (reason := why_no_gain(plan, device)):
+        return _lower_through_lax(ctx, operands, product, reason)
     if records.is_recording():
-        task = records.Task(problem, device, constraints, product.epilogue)
-        return records.emit_marker(ctx, _record(task, plan, folding, tuned=bool(tuned)), operands)
+        task = records.Task(problem, device, constraints, product.epilogue.primal)
+        record = _record(task, plan, folding, product.why_unfused, tuned=bool(tuned))
+        return records.emit_marker(ctx, record, operands)
+    if product.why_unfused and options.strict:
+        raise NotImplementedError(
+            f"XLA would apply the epilogue, since {product.why_unfused}, and strict=True forbids it"
+        )
 
     orders = list(folding.copies)
     result_order = orders.pop(2) or contraction.result

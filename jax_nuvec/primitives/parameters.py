@@ -1,7 +1,6 @@
 """Everything about a product that is known when it is traced."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,11 @@ from jax.sharding import NamedSharding
 
 from jax_nuvec.planning.plan import Tile
 from jax_nuvec.primitives.contraction import Contraction
+from jax_nuvec.primitives.epilogue import Epilogue, widened
 
 Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
+
+_NO_EPILOGUE = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -26,36 +28,8 @@ class Options:
 
 def sum_dtype(*dtypes: np.dtype) -> np.dtype:
     """What a product of and to these types is summed in: floats in at least f32."""
-    widened = (
-        np.float32 if jnp.issubdtype(x, jnp.floating) and x.itemsize < 4 else x for x in dtypes
-    )
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*widened)
-
-
-class Epilogue(NamedTuple):
-    """`alpha * sum + beta * c`, without the parts that are not among its inputs."""
-
-    inputs: tuple[str, ...] = ()
-
-    def apply(self, total: jax.Array, *values: jax.Array) -> jax.Array:
-        given = {name: x.astype(total.dtype) for name, x in zip(self.inputs, values, strict=True)}
-        alpha, c, beta = map(given.get, ("alpha", "c", "beta"))
-        if alpha is not None:
-            total = alpha * total
-        if c is not None and beta is not None:
-            # Hiding only what 0 cannot cancel leaves beta's derivatives right at 0.
-            c = beta * jnp.where((beta != 0) | jnp.isfinite(c), c, 0)
-        return total if c is None else total + c
-
-    @property
-    def cuda(self) -> str:
-        alpha, c, beta = (
-            f"x{self.inputs.index(name)}" if name in self.inputs else ""
-            for name in ("alpha", "c", "beta")
-        )
-        term = f"({beta} == 0 ? 0.f : {beta} * {c})" if beta else c
-        return " + ".join(filter(None, [f"{alpha} * sum" if alpha else "sum", term]))
+        return jnp.result_type(*map(widened, dtypes))
 
 
 @dataclass(frozen=True)
@@ -65,10 +39,35 @@ class Product:
     dtype: np.dtype
     """The result's."""
     out_sharding: NamedSharding | None
-    epilogue: Epilogue
     options: Options
     weak_type: bool = False
+    epilogue: Epilogue = _NO_EPILOGUE
+    unfused_dtype: np.dtype | None = None
+    """What the product would be without its epilogue, if not `dtype`. Its derivatives are too."""
+    why_unfused: str | None = None
+    """Why XLA applies an epilogue that the caller asked to fuse."""
+    is_optional: bool = False
+    """Whether it stands for a `lax.dot_general`, to which it returns where no kernel gains."""
+
+    @property
+    def tangent_dtype(self) -> np.dtype:
+        return self.dtype if self.unfused_dtype is None else self.unfused_dtype
+
+    @property
+    def may_return_to_xla(self) -> bool:
+        """A caller who sets these options wants our kernel, fast or not."""
+        options = self.options
+        is_wanted = options.strict or options.batch_invariant or options.tile or options.split_k
+        return self.is_optional and not is_wanted
+
+    def bare(self, operand_dtype: np.dtype) -> "Product":
+        """Gives the sum as an epilogue in XLA takes it."""
+        narrow = self.tangent_dtype
+        dtype = narrow if self.is_optional else sum_dtype(operand_dtype, self.dtype)
+        return replace(
+            self, epilogue=Epilogue(), dtype=dtype, unfused_dtype=narrow, weak_type=False
+        )
 
     def __str__(self) -> str:
         a, b, result = ("".join(chr(ord("a") + i) for i in labels) for labels in self.contraction)
-        return f"{a},{b}->{result} {self.epilogue.cuda} {self.precision}"
+        return " ".join([f"{a},{b}->{result}", *self.epilogue.primitives, str(self.precision)])

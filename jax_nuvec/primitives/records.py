@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_nuvec.planning.planner import Constraints
 from jax_nuvec.planning.problem import Problem
-from jax_nuvec.primitives.parameters import Epilogue
+from jax_nuvec.primitives.epilogue import Epilogue
 from jax_nuvec.runtime.device import Device
 
 _MARKER = "nuvec_record_"
@@ -45,6 +45,8 @@ class Record:
     tile: tuple[int, int, int] | None = None
     split_k: int = 1
     workspace_bytes: int = 0
+    epilogue: tuple[str, ...] = ()
+    """The primitives that the kernel applies to each sum."""
     notes: tuple[str, ...] = ()
     """Copies and other work around the kernel."""
     tuned: bool = False

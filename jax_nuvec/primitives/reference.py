@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 
 from jax_nuvec.planning.problem import Accuracy
 from jax_nuvec.primitives.contraction import Labels, positions
-from jax_nuvec.primitives.parameters import Precision, Product, sum_dtype
+from jax_nuvec.primitives.parameters import Precision, Product
 
 _Preset = lax.DotAlgorithmPreset
 _PRESETS = {
@@ -61,7 +61,8 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
     changes_float = a.dtype != product.dtype and all(
         jnp.issubdtype(x, jnp.floating) for x in (a.dtype, product.dtype)
     )
-    dtype = sum_dtype(a.dtype, product.dtype) if inputs or changes_float else product.dtype
+    is_rounded_later = product.is_optional or changes_float or not product.epilogue.is_identity
+    dtype = product.bare(a.dtype).dtype if is_rounded_later else product.dtype
     # XLA's GPU back end has no product from integers to floats or from real to complex, and in
     # jax 0.11.2 it doubles some int8 products that are summed in int32.
     kinds = jnp.inexact, jnp.complexfloating
@@ -72,7 +73,9 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
         a,
         b,
         contraction.dimension_numbers,
-        _precision_for_lax(product.precision, a.dtype),
+        product.precision
+        if product.is_optional
+        else _precision_for_lax(product.precision, a.dtype),
         dtype,
         out_sharding=_permuted(product.out_sharding, positions(dot_order, result)),
     )

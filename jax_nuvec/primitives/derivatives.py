@@ -1,0 +1,196 @@
+"""A product's derivatives, which are more products."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import ad, partial_eval
+
+from jax_nuvec.primitives.contraction import Contraction, Labels, positions
+from jax_nuvec.primitives.epilogue import Epilogue
+from jax_nuvec.primitives.parameters import Product
+from jax_nuvec.primitives.product import multiply, product_p
+from jax_nuvec.primitives.translation import Translation, Untranslatable
+
+
+class _Slope(NamedTuple):
+    """What an epilogue does to a change of the sum, where that is the same for every sum."""
+
+    epilogue: Epilogue
+    inputs: Sequence[jax.Array]
+
+
+def _derived(product: Product, **changes: Any) -> Product:
+    """A product that a derivative needs. What was forced for measuring does not reach it."""
+    options = replace(product.options, tile=None, split_k=None)
+    plain = replace(product, weak_type=False, unfused_dtype=None, why_unfused=None)
+    return replace(plain, options=options, **changes)
+
+
+def _epilogue_of(
+    product: Product, arguments: Sequence[Any], chosen: Sequence[int]
+) -> Callable[..., jax.Array]:
+    """The epilogue as a function of the chosen arguments alone. Argument 0 is the sum."""
+
+    def apply(*values: jax.Array) -> jax.Array:
+        given = dict(zip(chosen, values, strict=True))
+        merged = (given.get(i, x) for i, x in enumerate(arguments))
+        return product.epilogue.apply(*merged).astype(product.dtype)
+
+    return apply
+
+
+def _tangent_of(
+    product: Product, arguments: Sequence[Any], tangents: dict[int, jax.Array]
+) -> jax.Array:
+    at = [arguments[i] for i in tangents]
+    return jax.jvp(_epilogue_of(product, arguments, [*tangents]), at, [*tangents.values()])[1]
+
+
+def _trace_tangent(product: Product, types: Sequence[Any], moving: Sequence[int]) -> ClosedJaxpr:
+    """Takes the tangents of the moving arguments, and then all the arguments."""
+
+    def tangent(changes: Sequence[jax.Array], arguments: Sequence[jax.Array]) -> jax.Array:
+        return _tangent_of(product, arguments, dict(zip(moving, changes, strict=True)))
+
+    return jax.make_jaxpr(tangent)([types[i].to_tangent_aval() for i in moving], types)
+
+
+def _reads(closed: ClosedJaxpr, argument: int) -> bool:
+    jaxpr = closed.jaxpr
+    used = partial_eval.dce_jaxpr(jaxpr, True)[1]
+    return used[argument - len(jaxpr.invars)]
+
+
+def _sum_type(product: Product, a: Any, b: Any) -> Any:
+    return product_p.abstract_eval(a, b, product=product.bare(a.dtype))[0]
+
+
+def _slope(product: Product, total: Any, inputs: Sequence[jax.Array]) -> _Slope | None:
+    """None unless a product can apply it as an epilogue, with no rounding lost or added."""
+    if product.tangent_dtype != product.dtype:
+        return None
+    if product.epilogue.is_identity:
+        return _Slope(Epilogue(), [])
+    traced = _trace_tangent(product, [total, *map(jax.typeof, inputs)], [0])
+    if _reads(traced, 1):
+        return None
+    try:
+        translation = Translation(traced)
+    except Untranslatable:
+        return None
+    if translation.has_rules:
+        return None
+    return _Slope(Epilogue(translation.formula), translation.inputs(None, *inputs))
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
+    if not jnp.issubdtype(product.dtype, jnp.inexact):
+        result = product_p.bind(*primals, product=product)
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    (a, b, *inputs), (da, db, *input_tangents) = primals, tangents
+    pairs = [x for x in ((da, b), (a, db)) if not any(isinstance(y, ad.Zero) for y in x)]
+    moving = {i: x for i, x in enumerate(input_tangents, 1) if not isinstance(x, ad.Zero)}
+    total_type = _sum_type(product, jax.typeof(a), jax.typeof(b))
+
+    terms = []
+    if pairs and (slope := _slope(product, total_type, inputs)):
+        linear = _derived(product, epilogue=slope.epilogue)
+        terms = [multiply(linear, *pair, *slope.inputs) for pair in pairs]
+    elif pairs:
+        linear = _derived(product, epilogue=Epilogue(), dtype=product.tangent_dtype)
+        changes = [multiply(linear, *pair).astype(total_type.dtype) for pair in pairs]
+        moving[0] = functools.reduce(ad.add_jaxvals, changes)
+
+    types = [total_type, *map(jax.typeof, inputs)]
+    if moving and _reads(_trace_tangent(product, types, [*moving]), len(moving)):
+        # A kernel writes one result, and it must be the sum.
+        arguments = [multiply(product.bare(a.dtype), a, b), *inputs]
+        at = [arguments[i] for i in moving]
+        apply = _epilogue_of(product, arguments, [*moving])
+        result, tangent = jax.jvp(apply, at, [*moving.values()])
+        terms.append(tangent)
+    else:
+        result = product_p.bind(*primals, product=product)
+        if moving:
+            terms.append(_tangent_of(product, [ad.zeros_like_aval(total_type), *inputs], moving))
+    if not terms:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    # An input may be sharded where the product is not, and the tangent must be like the result.
+    sharding = jax.typeof(result).sharding
+    if sharding.mesh.explicit_axes and inputs:
+        terms = [jax.reshard(term, sharding) for term in terms]
+    return result, functools.reduce(ad.add_jaxvals, terms)
+
+
+def _relabelled(x: jax.Array, old: Labels, new: Labels) -> jax.Array | None:
+    """`x` laid out to broadcast along other axes; None if it varies along one that they lack."""
+    sizes = {label: size for label, size in zip(old, x.shape, strict=True) if size != 1}
+    if not sizes.keys() <= set(new):
+        return None
+    order = positions(tuple(label for label in new if label in sizes), tuple(sizes))
+    return x.squeeze().transpose(order).reshape([sizes.get(label, 1) for label in new])
+
+
+def _operand_cotangent(
+    product: Product, cotangent: jax.Array, a: Any, b: Any, inputs: Sequence[jax.Array]
+) -> jax.Array:
+    """For whichever of `a` and `b` is undefined."""
+    labels, is_for_a = product.contraction, ad.is_undefined_primal(a)
+    types = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in (a, b)]
+    aval, total_type = types[not is_for_a].to_ct_aval(), _sum_type(product, *types)
+    # An element-wise linear function is its own transpose. It can follow the product below unless
+    # it varies along an axis that this sums over.
+    slope = _slope(product, total_type, inputs)
+    own_labels = labels.a if is_for_a else labels.b
+    moved = [_relabelled(x, labels.result, own_labels) for x in slope.inputs] if slope else []
+    scales = [x for x in moved if x is not None]
+    if slope is None or len(scales) < len(moved):
+        zeros = ad.zeros_like_aval(total_type)
+        _, pull_back = jax.vjp(_epilogue_of(product, [zeros, *inputs], [0]), zeros)
+        cotangent = pull_back(cotangent)[0].astype(product.tangent_dtype)
+        slope, scales = _Slope(Epilogue(), []), []
+    if is_for_a:
+        operands, contraction = (cotangent, b), Contraction(labels.result, labels.b, labels.a)
+    else:
+        operands, contraction = (a, cotangent), Contraction(labels.a, labels.result, labels.b)
+    # An operand that was never placed has no mesh of its own.
+    mesh = jax.typeof(cotangent).sharding.mesh
+    transposed = _derived(
+        product,
+        contraction=contraction,
+        dtype=cotangent.dtype if jnp.iscomplexobj(cotangent) else aval.dtype,
+        out_sharding=aval.sharding.update(mesh=mesh) if mesh.explicit_axes else None,
+        epilogue=slope.epilogue,
+    )
+    result = multiply(transposed, *operands, *scales)
+    return (result if jnp.iscomplexobj(aval) else jnp.real(result)).astype(aval.dtype)
+
+
+def _transpose(cotangent: Any, a: Any, b: Any, *inputs: Any, product: Product) -> list[Any]:
+    cotangents: list[Any] = [None] * (2 + len(inputs))
+    if isinstance(cotangent, ad.Zero):
+        return cotangents
+    # Derivatives never leave an input undefined, but jax.linear_transpose can.
+    chosen = [i for i, x in enumerate(inputs, 1) if ad.is_undefined_primal(x)]
+    known = [ad.zeros_like_aval(x.aval) if i in chosen else x for i, x in enumerate(inputs, 1)]
+    is_linear = list(map(ad.is_undefined_primal, (a, b)))
+    if any(is_linear):
+        cotangents[is_linear.index(True)] = _operand_cotangent(product, cotangent, a, b, known)
+    if chosen:
+        bare = product.bare(product.dtype)
+        total = jnp.zeros_like(cotangent, bare.dtype) if any(is_linear) else multiply(bare, a, b)
+        arguments = [total, *known]
+        apply = _epilogue_of(product, arguments, chosen)
+        _, pull_back = jax.vjp(apply, *(arguments[i] for i in chosen))
+        for i, value in zip(chosen, pull_back(cotangent), strict=True):
+            cotangents[1 + i] = value
+    return cotangents
+
+
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose

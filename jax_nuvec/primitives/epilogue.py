@@ -1,0 +1,83 @@
+"""What a product does to each sum before rounding it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_nuvec.codegen.formula import IDENTITY, Argument, Constant, Formula, Operation
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if is_narrow else dtype
+
+
+def vary_like(arrays: Sequence[jax.Array], *others: jax.Array) -> list[jax.Array]:
+    """Inside shard_map, the cast's transpose is what sums a replicated operand's gradient."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in (*arrays, *others)]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
+        for x, axes in zip(arrays, varying, strict=False)
+    ]
+
+
+def _evaluate(formula: Formula, total: jax.Array, *inputs: jax.Array) -> jax.Array:
+    dtype = widened(total.dtype)
+    arguments = jnp.broadcast_arrays(*vary_like([x.astype(dtype) for x in (total, *inputs)]))
+    values: list[jax.Array] = []
+    for step in formula:
+        if isinstance(step, Argument):
+            values.append(arguments[step.position])
+        elif isinstance(step, Constant):
+            values.append(lax.full_like(arguments[0], step.value, step.dtype))
+        else:
+            operands, params = [values[index] for index in step.operands], dict(step.params)
+            if step.primitive is lax.convert_element_type_p:
+                values.append(operands[0].astype(params["new_dtype"]).astype(step.dtype))
+            else:
+                values.append(step.primitive.bind(*operands, **params))
+    return values[-1]
+
+
+class Epilogue(NamedTuple):
+    """Its inputs have the sum's rank, and broadcast to it."""
+
+    formula: Formula = IDENTITY
+    definition: Callable[..., jax.Array] | None = None
+    """The same function with its own derivative rules. Unlike the formula, it takes one shape."""
+
+    @property
+    def is_identity(self) -> bool:
+        return self.formula == IDENTITY and self.definition is None
+
+    @property
+    def primal(self) -> "Epilogue":
+        """Takes any shape and compares by value, but must not be differentiated."""
+        return Epilogue(self.formula)
+
+    @property
+    def primitives(self) -> tuple[str, ...]:
+        steps = (step for step in self.formula if isinstance(step, Operation))
+        return tuple(dict.fromkeys(step.primitive.name for step in steps))
+
+    def apply(self, total: jax.Array, *inputs: jax.Array) -> jax.Array:
+        if self.definition:
+            return self.definition(total, *inputs)
+        return total if self.formula == IDENTITY else _evaluate(self.formula, total, *inputs)
+
+    def mapped(self, are_mapped: Sequence[bool]) -> "Epilogue":
+        """With one more leading axis, of size 1 in the sum or the inputs that are not mapped."""
+        if (definition := self.definition) is None:
+            return self
+
+        def apply(*arguments: jax.Array) -> jax.Array:
+            pairs = zip(arguments, are_mapped, strict=True)
+            given = (x if is_mapped else x.squeeze(0) for x, is_mapped in pairs)
+            return jax.vmap(definition, [0 if x else None for x in are_mapped])(*given)
+
+        return Epilogue(self.formula, apply)

@@ -1,0 +1,286 @@
+"""Translates the jaxpr of an element-wise function into an epilogue.
+
+Work that does not depend on the sum, and that no kernel can do, is left to XLA: its result becomes
+an input.
+"""
+
+# JAX annotates a variable's aval with a base class that has no shape or dtype.
+# mypy: disable-error-code="attr-defined"
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters import partial_eval
+
+from jax_nuvec.codegen.formula import CUDA_TYPES, Argument, Constant, Operation, Step
+from jax_nuvec.codegen.operations import OPERATIONS
+from jax_nuvec.primitives.epilogue import Epilogue, widened
+
+MOST_INPUTS, MOST_STEPS, MOST_DEPTH = 8, 256, 100
+FLOATS = np.dtype(jnp.float16), np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
+
+_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_RULES = {"custom_jvp_call", "custom_vjp_call", "stop_gradient"}
+_COPIES = {"copy", "stage", "stop_gradient", "pvary", "broadcast_in_dim", "reshape", "squeeze"}
+
+Atom = Var | Literal
+Axes = tuple[int, ...]
+"""For each axis of a value whose size is not 1, the axis of the sum that it lies along."""
+
+
+class Untranslatable(Exception):
+    """Its text completes "XLA applies the epilogue, since"."""
+
+
+def _long_axes(shape: Sequence[int]) -> Axes:
+    return tuple(axis for axis, size in enumerate(shape) if size != 1)
+
+
+def _operand_axes(eqn: JaxprEqn, operand: Atom, axes: Axes) -> Axes:
+    if eqn.primitive.name in ("reshape", "squeeze"):
+        return axes
+    along = dict(zip(_long_axes(eqn.outvars[0].aval.shape), axes, strict=True))
+    places = eqn.params.get("broadcast_dimensions", range(operand.aval.ndim))
+    return tuple(along[places[axis]] for axis in _long_axes(operand.aval.shape))
+
+
+def _moves_data(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is lax.reshape_p:
+        before, after = ([n for n in x.aval.shape if n != 1] for x in (*eqn.invars, *eqn.outvars))
+        return before != after or eqn.params["dimensions"] is not None
+    places = list(eqn.params.get("broadcast_dimensions", ()))
+    return places != sorted(places)
+
+
+def obstacle(eqn: JaxprEqn, wide: np.dtype = FLOATS[-1]) -> str | None:
+    """What no kernel can do in this equation, if anything. `wide` is the sum's dtype."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in _BODIES:
+        inner = (obstacle(inner, wide) for inner in params[_BODIES[name]].eqns)
+        return next(filter(None, inner), None)
+    if name in _COPIES:
+        return name if _moves_data(eqn) else None
+    is_special = params.get("out_dtype") or isinstance(params.get("accuracy"), lax.Tolerance)
+    if is_special or not any(name in table for table in OPERATIONS.values()):
+        return name
+    first, result = eqn.invars[0].aval, eqn.outvars[0].aval
+    if eqn.primitive is lax.convert_element_type_p and first.weak_type and not first.shape:
+        first = result  # A Python number, which may have 64 bits.
+    for dtype in first.dtype, result.dtype:
+        if dtype not in (*FLOATS, wide) and dtype.name not in CUDA_TYPES:
+            return f"{name} on {dtype}"
+    # A narrow float is held in more bits than its own.
+    is_bitcast = eqn.primitive is lax.bitcast_convert_type_p
+    if is_bitcast and {first.dtype.name, result.dtype.name} != {"float32", "int32"}:
+        return f"{name} on {first.dtype}"
+    table = OPERATIONS[CUDA_TYPES.get(first.dtype.name, "f32")]
+    return None if name in table else f"{name} on {first.dtype}"
+
+
+def _constant(value: Any, dtype: np.dtype) -> Constant:
+    wide = widened(dtype)
+    return Constant(np.asarray(value).astype(dtype).astype(wide).tobytes(), wide)
+
+
+@dataclass(eq=False)
+class _Scope:
+    """A jaxpr, once for each time that it is called."""
+
+    jaxpr: Any
+    caller: "tuple[_Scope, JaxprEqn] | None" = None
+    callees: "dict[Var, _Scope]" = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
+        values = getattr(self.jaxpr, "consts", ())
+        self.jaxpr = getattr(self.jaxpr, "jaxpr", self.jaxpr)
+        self.consts = dict(zip(self.jaxpr.constvars, values, strict=False))
+
+
+class _Leaf(NamedTuple):
+    scope: _Scope
+    var: Var
+    axes: Axes
+
+
+class _Walk:
+    """Goes from a jaxpr's result back to its sum and inputs, and lists the steps between."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.top = _Scope(jaxpr)
+        self.total = self.top.jaxpr.invars[0]
+        self.wide = widened(self.total.aval.dtype)
+        self.steps: dict[Step, int] = {}
+        self.leaves: list[_Leaf] = []
+        self.absorbed: set[Var] = set()
+        self.has_rules = False
+        self._visited: dict[tuple[_Scope, Var, Axes], int] = {}
+        self._dependent = {self.total}
+        for eqn in jaxpr.eqns:
+            if any(isinstance(x, Var) and x in self._dependent for x in eqn.invars):
+                self._dependent.update(eqn.outvars)
+
+    def _add(self, step: Step) -> int:
+        if len(self.steps) >= MOST_STEPS:
+            raise Untranslatable(f"it has more than {MOST_STEPS} steps")
+        return self.steps.setdefault(step, len(self.steps))
+
+    def _convert(self, operand: int, dtype: np.dtype) -> int:
+        step = list(self.steps)[operand]
+        if dtype == (self.wide if isinstance(step, Argument) else step.dtype):
+            return operand
+        if isinstance(step, Constant) and jnp.issubdtype(dtype, jnp.inexact):
+            return self._add(_constant(step.value, dtype))
+        params = (("new_dtype", dtype),)
+        return self._add(Operation(lax.convert_element_type_p, (operand,), params, widened(dtype)))
+
+    def _read(self, leaf: _Leaf) -> int:
+        dtype = leaf.var.aval.dtype
+        if dtype not in (*FLOATS, self.wide, np.bool_):
+            raise Untranslatable(f"no kernel reads {dtype}")
+        if len(self.leaves) == MOST_INPUTS:
+            raise Untranslatable(f"it reads more than {MOST_INPUTS} arrays")
+        self.leaves.append(leaf)
+        index = self._add(Argument(len(self.leaves)))
+        return self._convert(index, dtype) if dtype == np.bool_ else index
+
+    def _absorbs(self, eqn: JaxprEqn) -> bool:
+        blocker = obstacle(eqn, self.wide)
+        if eqn.outvars[0] not in self._dependent:
+            read = (x.aval.dtype for x in eqn.invars if isinstance(x, Var))
+            return not blocker and all(x in (*FLOATS, self.wide, np.bool_) for x in read)
+        # Cast in the jaxpr, the sum could not also be cast before it.
+        if blocker or eqn.primitive.name == "pvary":
+            raise Untranslatable(f"no kernel has {blocker or eqn.primitive.name}")
+        return True
+
+    def visit(self, scope: _Scope, atom: Atom, axes: Axes, depth: int = 0) -> int:
+        if isinstance(atom, Literal):
+            return self._add(_constant(atom.val, atom.aval.dtype))
+        if depth > MOST_DEPTH:
+            raise Untranslatable(f"it is more than {MOST_DEPTH} steps deep")
+        if (key := (scope, atom, axes)) not in self._visited:
+            self._visited[key] = self._translate(scope, atom, axes, depth + 1)
+        return self._visited[key]
+
+    def _translate(self, scope: _Scope, var: Var, axes: Axes, depth: int) -> int:
+        if var is self.total and scope is self.top:
+            return self._add(Argument(0))
+        if scope.caller and var in scope.jaxpr.invars:
+            outer, call = scope.caller
+            return self.visit(outer, call.invars[scope.jaxpr.invars.index(var)], axes, depth)
+        eqn = scope.producers.get(var)
+        if eqn is None or (scope is self.top and not self._absorbs(eqn)):
+            return self._read(_Leaf(scope, var, axes))
+        name = eqn.primitive.name
+        self.has_rules |= name in _RULES
+        if scope is self.top:
+            self.absorbed.update(eqn.outvars)
+        if name in _BODIES:
+            callee = _Scope(eqn.params[_BODIES[name]], (scope, eqn))
+            callee = scope.callees.setdefault(eqn.outvars[0], callee)
+            return self.visit(callee, callee.jaxpr.outvars[eqn.outvars.index(var)], axes, depth)
+        operands = [self.visit(scope, x, _operand_axes(eqn, x, axes), depth) for x in eqn.invars]
+        if name in _COPIES:
+            return operands[0]
+        if eqn.primitive is lax.convert_element_type_p:
+            is_same = var.aval.dtype == eqn.invars[0].aval.dtype
+            return operands[0] if is_same else self._convert(operands[0], var.aval.dtype)
+        params = tuple(eqn.params.items())
+        return self._add(Operation(eqn.primitive, tuple(operands), params, widened(var.aval.dtype)))
+
+
+def _steps_behind(steps: Sequence[Step], result: int) -> tuple[Step, ...]:
+    """Without the constants that were folded into others."""
+    live = {result}
+    for index in range(result, -1, -1):
+        if index in live and isinstance(step := steps[index], Operation):
+            live.update(step.operands)
+    places = {old: new for new, old in enumerate(sorted(live))}
+    return tuple(
+        step._replace(operands=tuple(places[x] for x in step.operands))
+        if isinstance(step, Operation)
+        else step
+        for step in map(steps.__getitem__, places)
+    )
+
+
+def sub_jaxpr(
+    like: Jaxpr, invars: Sequence[Var], outvars: Sequence[Atom], eqns: Sequence[JaxprEqn]
+) -> Jaxpr:
+    """Of equations without effects, which need not all be used."""
+    whole = Jaxpr([], invars, outvars, eqns, debug_info=like.debug_info.with_unknown_names())
+    return partial_eval.dce_jaxpr(whole, True, instantiate=True)[0]
+
+
+class Translation:
+    """Of a jaxpr whose first argument is the sum. Raises `Untranslatable`."""
+
+    def __init__(self, closed: ClosedJaxpr) -> None:
+        if closed.effects:
+            raise Untranslatable("it has side effects")
+        self._closed, self._walk = closed, _Walk(closed)
+        walk, (result,) = self._walk, closed.jaxpr.outvars
+        last = walk.visit(walk.top, result, _long_axes(result.aval.shape))
+        if result.aval.shape != walk.total.aval.shape:
+            raise Untranslatable(f"it changes the shape to {result.aval.shape}")
+        steps = list(walk.steps)
+        # The store rounds the result.
+        rounding = lax.convert_element_type_p, (("new_dtype", result.aval.dtype),)
+        if isinstance(step := steps[last], Operation) and (step.primitive, step.params) == rounding:
+            source = steps[step.operands[0]]
+            if isinstance(source, Argument) or source.dtype == step.dtype:
+                last = step.operands[0]
+        self.formula = _steps_behind(steps, last)
+        self.has_rules = walk.has_rules
+        """Whether its derivatives can differ from the formula's."""
+
+    @property
+    def epilogue(self) -> Epilogue:
+        walk, jaxpr = self._walk, self._closed.jaxpr
+        eqns = [eqn for eqn in jaxpr.eqns if not walk.absorbed.isdisjoint(eqn.outvars)]
+        places = {walk.total: 0}
+        places |= {x.var: i for i, x in enumerate(walk.leaves, 1) if x.scope is walk.top}
+        # A call may take operands that its result does not need.
+        read = dict.fromkeys(x for eqn in eqns for x in eqn.invars if isinstance(x, Var))
+        idle = [x for x in read if x not in places and x not in walk.absorbed]
+        if idle and self.has_rules:
+            raise Untranslatable("a derivative rule takes an operand that the function ignores")
+        if idle:
+            return Epilogue(self.formula)
+        body = sub_jaxpr(jaxpr, list(places), jaxpr.outvars, eqns)
+
+        def definition(*arguments: jax.Array) -> jax.Array:
+            given = (
+                lax.reshape(arguments[place], var.aval.shape).astype(var.aval.dtype)
+                for var, place in places.items()
+            )
+            return jax.core.eval_jaxpr(body, [], *given)[0]
+
+        return Epilogue(self.formula, definition)
+
+    def inputs(self, *operands: jax.Array | None) -> list[jax.Array]:
+        """What the epilogue reads, given the jaxpr's arguments after the sum. None is unread."""
+        walk, jaxpr = self._walk, self._closed.jaxpr
+        wanted = [leaf.var for leaf in walk.leaves if leaf.scope is walk.top]
+        before = sub_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars[1:]], wanted, jaxpr.eqns)
+        values = iter(jax.core.eval_jaxpr(before, [], *self._closed.consts, *operands))
+        inputs = []
+        for scope, var, axes in walk.leaves:
+            value = jnp.asarray(next(values) if scope is walk.top else scope.consts[var])
+            sizes = enumerate(walk.total.aval.shape)
+            value = lax.reshape(value, [size if axis in axes else 1 for axis, size in sizes])
+            inputs.append(value.astype(jnp.bfloat16) if value.dtype == np.bool_ else value)
+        return inputs
