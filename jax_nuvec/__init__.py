@@ -3,6 +3,7 @@
 The names exported here are the whole public interface.
 """
 
+from jax_nuvec.acceleration import accelerate
 from jax_nuvec.checkpointing import checkpoint_policy
 from jax_nuvec.explanation import explain
 from jax_nuvec.fused import fused_matmul, gated_linear, gemm, linear
@@ -11,6 +12,7 @@ from jax_nuvec.settings import options
 from jax_nuvec.tuning import autotune
 
 __all__ = [
+    "accelerate",
     "autotune",
     "checkpoint_policy",
     "dot_general",

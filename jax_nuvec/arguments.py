@@ -56,15 +56,20 @@ def describe(
     )
 
 
-def align(function: str, a: ArrayLike, b: ArrayLike) -> tuple[jax.Array, jax.Array, Contraction]:
+def align(
+    function: str, a: ArrayLike, b: ArrayLike, names: tuple[str, str] = ("a", "b")
+) -> tuple[jax.Array, jax.Array, Contraction]:
     """Applies matmul's rules: a leading axis that broadcasts is dropped, never repeated."""
-    a, b = as_array(function, "a", a), as_array(function, "b", b)
-    shapes = f"a has shape {a.shape} and b has shape {b.shape}"
+    left, right = names
+    a, b = as_array(function, left, a), as_array(function, right, b)
+    shapes = f"{left} has shape {a.shape} and {right} has shape {b.shape}"
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(f"{function} needs operands with at least one axis; {shapes}")
     if a.shape[-1] != b.shape[-min(2, b.ndim)]:
         which = "second-to-last" if b.ndim > 1 else "only"
-        raise TypeError(f"{function}: a's last axis must match b's {which} axis; {shapes}")
+        raise TypeError(
+            f"{function}: {left}'s last axis must match {right}'s {which} axis; {shapes}"
+        )
     leading = max(a.ndim, b.ndim, 2) - 2
     m, n, k = leading, leading + 1, leading + 2
     a_axes = [*range(leading), m, k][-a.ndim :]

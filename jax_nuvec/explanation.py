@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_nuvec.primitives.records import Record, records_of
 from jax_nuvec.settings import current_options
+from jax_nuvec.wrapping import require_function, split_arrays
 
 _HEADINGS = "batch", "M×N×K", "dtype", "layout", "kernel", "method", "tile", "notes"
 
@@ -61,18 +61,13 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     Arrays and `jax.ShapeDtypeStruct`s are traced; any other argument is passed as it is. Under
     `options(target=...)` the report is for that card, with or without a GPU.
     """
-    if not callable(fn):
-        usage = "autotune(fn)(*args) or explain(fn)(*args)"
-        raise TypeError(f"fn must be a function, as in {usage}; got {type(fn).__name__}")
+    require_function(fn, "autotune(fn)(*args) or explain(fn)(*args)")
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        array_types = jax.Array, np.ndarray, jax.ShapeDtypeStruct
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
+        arrays, rebuild = split_arrays((args, kwargs))
 
-        def call(traced: dict[int, jax.Array]) -> Any:
-            merged = (traced.get(i, leaf) for i, leaf in enumerate(leaves))
-            args, kwargs = jax.tree.unflatten(structure, merged)
+        def call(traced: list[jax.Array]) -> list[Any]:
+            args, kwargs = rebuild(traced)
             # What `fn` leaves in its arguments counts as a result, as in a step of Flax NNX.
             results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
             return [leaf for leaf in results if isinstance(leaf, jax.Array)]

@@ -127,9 +127,10 @@ def _prepare(
     precision: lax.PrecisionLike,
     preferred_element_type: DTypeLike | None,
     out_sharding: Sharding,
+    names: tuple[str, str] = ("a", "b"),
 ) -> tuple[Product, jax.Array, jax.Array]:
     """The product that `matmul` would bind."""
-    a, b, contraction = align(function, a, b)
+    a, b, contraction = align(function, a, b, names)
     a, b, dtype, weak_type = promote(preferred_element_type, a, b)
     return describe(contraction, precision, dtype, out_sharding, weak_type), a, b
 
@@ -222,7 +223,7 @@ def linear(
     name, dtype = "linear", preferred_element_type
     if activation is not None:
         _require_function(name, "activation", activation)
-    product, x, w = _prepare(name, x, w, precision, dtype, out_sharding)
+    product, x, w = _prepare(name, x, w, precision, dtype, out_sharding, ("x", "w"))
     biases = [] if bias is None else [as_array(name, "bias", bias)]
     for given in biases:
         _broadcast_shape(name, "bias", given, product.contraction.result_shape(x.shape, w.shape))
@@ -251,8 +252,9 @@ def gated_linear(
     if w_gate.shape != w_up.shape:
         shapes = f"w_gate has shape {w_gate.shape} and w_up has shape {w_up.shape}"
         raise ValueError(f"{name}: the weights must have one shape; {shapes}")
-    gate, gate_x, w_gate = _prepare(name, x, w_gate, precision, dtype, out_sharding)
-    up, x, w_up = _prepare(name, x, w_up, precision, dtype, out_sharding)
+    choices = precision, dtype, out_sharding
+    gate, gate_x, w_gate = _prepare(name, x, w_gate, *choices, ("x", "w_gate"))
+    up, x, w_up = _prepare(name, x, w_up, *choices, ("x", "w_up"))
 
     def epilogue(total: jax.Array, gate: jax.Array) -> jax.Array:
         return activation(gate) * total

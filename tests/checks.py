@@ -101,6 +101,27 @@ def assert_agrees(fn, *args, tolerance=F32_SUM, wrap=jax.jit):
     jax.tree.map(compare, actual, types, expected, magnitude)
 
 
+def assert_like_float64(actual, fn, *args, roundings=0, terms=1):
+    """For any smooth `fn`: `actual` must have its types, and its values in float64.
+
+    Errors count against an array's typical size, which the terms of a long random sum pass by the
+    root of their number. `roundings` counts those to the narrowest float among the arguments.
+    """
+    types = jax.eval_shape(fn, *args)
+    floats = [x.dtype for x in jax.tree.leaves(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+    tolerance = F32_SUM * terms**0.5 + roundings * max(float(jnp.finfo(x).eps) for x in floats)
+    wide = jax.tree.map(lambda x: widened(x) if x.dtype in floats else x, args)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        exact = jax.device_get(jax.jit(fn)(*wide))
+
+    def compare(actual, kind, expected):
+        assert actual.dtype == kind.dtype
+        expected = widened(expected)
+        assert_close(actual, expected, abs(expected) + np.sqrt(np.mean(expected**2)), tolerance)
+
+    jax.tree.map(compare, actual, types, exact)
+
+
 def pull_back(fn, cotangent, *primals):
     return jax.vjp(fn, *primals)[1](cotangent)
 

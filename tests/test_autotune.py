@@ -87,6 +87,14 @@ def test_a_wrong_result_never_wins(monkeypatch):
     assert (record.kernel, record.tile, record.microseconds) == (planned.kernel, planned.tile, 1e6)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("activation", [jax.nn.gelu, jax.numpy.log, jax.numpy.floor])
+def test_right_results_of_any_epilogue_pass(monkeypatch, activation):
+    favour_the_last_candidate(monkeypatch)
+    (record,) = nv.autotune(nv.linear)(*OPERANDS, like(136), activation=activation)
+    assert record.tuned
+
+
 def test_nothing_is_timed_or_written_unasked(path, rng, monkeypatch):
     monkeypatch.delattr(timing, "time_interleaved")
     a, b = normals(rng, (9, 8), (8, 7))

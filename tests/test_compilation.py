@@ -2,13 +2,18 @@
 
 import re
 import sys
+from dataclasses import replace
 
+import jax
 import pytest
+from checks import like
 from problems import make_problem, plan_for
 
+from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.codegen.gemm import gemm_program
 from jax_nuvec.planning.hopper import HopperPlan
 from jax_nuvec.planning.planner import choose_plan
+from jax_nuvec.primitives.translation import Translation
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
 
@@ -90,3 +95,21 @@ def test_ampere_and_ada_kernels(target, kind):
 )
 def test_small_and_thin_products(target, problem):
     assert_compiles_cleanly(choose_plan(problem, TARGETS[target]), TARGETS[target])
+
+
+@pytest.mark.parametrize(
+    ("target", "problem", "activation"),
+    [
+        ("sm_90", make_problem("bf16", 8192, 3072, 768, c="row"), jax.nn.gelu),
+        ("sm_90", make_problem("bf16", *CUBE, c="full"), jax.nn.silu),
+        ("sm_90", make_problem("f32", *CUBE, c="row"), jax.nn.gelu),
+        ("sm_90", make_problem("f16", 128, 128, 65536, c="column"), jax.nn.relu),
+        ("sm_90", make_problem("f32", 1, 4096, 4096, c="row"), jax.nn.silu),
+        ("sm_80", make_problem("bf16", *CUBE, c="row"), jax.nn.gelu),
+    ],
+)
+def test_common_activations(target, problem, activation):
+    traced = jax.make_jaxpr(lambda total, bias: activation(total + bias))(like(), like())
+    text = cuda_expression(Translation(traced).formula, approximate=problem.a.dtype != "f32")
+    plan = choose_plan(replace(problem, epilogue=text), TARGETS[target])
+    assert_compiles_cleanly(plan, TARGETS[target])

@@ -77,9 +77,14 @@ _LIBRARY = (
 _FOR_ALL: dict[str, Template] = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()},
     "convert_element_type": _convert,
+}
+_FOR_WHOLE_NUMBERS: dict[str, Template] = {
+    **_FOR_ALL,
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
     "select_n": _select,
 }
-_BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
 
 OPERATIONS: dict[str, dict[str, Template]] = {
     "f32": {
@@ -110,8 +115,7 @@ OPERATIONS: dict[str, dict[str, Template]] = {
         "square": "{0} * {0}",
     },
     "int": {
-        **_FOR_ALL,
-        **_BITWISE,
+        **_FOR_WHOLE_NUMBERS,
         # Unsigned arithmetic wraps, as XLA's signed arithmetic does.
         **{name: f"int(u32({{0}}) {sign} u32({{1}}))" for name, sign in _ARITHMETIC.items()},
         "abs": "int({0} < 0 ? -u32({0}) : u32({0}))",
@@ -125,7 +129,7 @@ OPERATIONS: dict[str, dict[str, Template]] = {
         "shift_right_logical": "u32({1}) < 32 ? int(u32({0}) >> {1}) : 0",
         "sign": "({0} > 0) - ({0} < 0)",
     },
-    "bool": {**_FOR_ALL, **_BITWISE, "not": "!{0}"},
+    "bool": {**_FOR_WHOLE_NUMBERS, "not": "!{0}"},
 }
 """By the type of the first operand, then by the primitive's name."""
 

@@ -67,6 +67,9 @@ def _moves_data(eqn: JaxprEqn) -> bool:
 def obstacle(eqn: JaxprEqn, wide: np.dtype = FLOATS[-1]) -> str | None:
     """What no kernel can do in this equation, if anything. `wide` is the sum's dtype."""
     name, params = eqn.primitive.name, eqn.params
+    placements = *params.get("in_shardings", ()), *params.get("out_shardings", ())
+    if any(isinstance(x, jax.sharding.Sharding) for x in placements):
+        return f"{name} with shardings"
     if name in _BODIES:
         inner = (obstacle(inner, wide) for inner in params[_BODIES[name]].eqns)
         return next(filter(None, inner), None)

@@ -1,0 +1,72 @@
+"""Products that stay exactly as the user wrote them, and the mark by which `explain` lists them."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive, Var, no_effects
+from jax.interpreters import ad, batching, mlir
+
+from jax_nuvec.primitives import records
+from jax_nuvec.primitives.translation import FLOATS
+
+_KNOWN_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
+
+
+def why_left(eqn: Any) -> str | None:
+    if eqn.primitive.name != "dot_general":
+        return "no kernel has ragged_dot"
+    a, b, result = (x.aval.dtype for x in (*eqn.invars, *eqn.outvars))
+    if others := [dtype for dtype in (a, b, result) if dtype not in FLOATS]:
+        return f"no kernel takes {others[0]}"
+    if a != b and result != jnp.float32:
+        return f"XLA rounds its {a} and {b} operands to {result}"
+    if given := [x for x in eqn.params if x not in _KNOWN_PARAMS and eqn.params[x] is not None]:
+        return f"no kernel takes {given[0]}"
+    return None
+
+
+def _record(eqn: Any, reason: str) -> records.Record:
+    a, b, result = (x.aval for x in (*eqn.invars[:2], *eqn.outvars))
+    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    numbers = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+    (a_summed, b_summed), (a_batch, b_batch) = numbers
+    groups = ragged.rhs_group_dimensions if ragged else ()
+
+    def size(aval: Any, *skipped: int) -> int:
+        return math.prod(n for axis, n in enumerate(aval.shape) if axis not in skipped)
+
+    batch, k = (math.prod(a.shape[axis] for axis in axes) for axes in (a_batch, a_summed))
+    m, n = size(a, *a_batch, *a_summed), size(b, *b_batch, *b_summed, *groups)
+    return records.Record(batch, m, n, k, a.dtype.name, result.dtype.name, reason=reason)
+
+
+def mark_as_left(eqn: Any, reason: str, *, strict: bool) -> list[JaxprEqn]:
+    (result,), params = eqn.outvars, {"record": _record(eqn, reason), "strict": strict}
+    unmarked = Var(result.aval)
+    mark = eqn.replace([unmarked], [result], _left_p, params, no_effects)
+    return [eqn.replace(outvars=[unmarked]), mark]
+
+
+def _lower(ctx: Any, value: Any, *, record: records.Record, strict: bool) -> Any:
+    if records.is_recording():
+        return records.emit_marker(ctx, record, [value])
+    if strict and "cuda" in (ctx.platforms or ctx.module_context.platforms):
+        raise NotImplementedError(
+            f"a {record.m}×{record.n}×{record.k} product would run in XLA, since {record.reason},"
+            " and strict=True forbids it"
+        )
+    return [value]
+
+
+_left_p = Primitive("nuvec_left_to_xla")
+"""The identity."""
+_left_p.def_impl(lambda x, **_: x)
+_left_p.def_abstract_eval(lambda aval, **_: aval)
+ad.primitive_jvps[_left_p] = lambda xs, dxs, **params: (_left_p.bind(*xs, **params), dxs[0])
+ad.primitive_transposes[_left_p] = lambda cotangent, _, **params: [cotangent]
+batching.fancy_primitive_batchers[_left_p] = lambda _, xs, axes, **params: (
+    _left_p.bind(*xs, **params),
+    axes[0],
+)
+mlir.register_lowering(_left_p, _lower, cacheable=False)

@@ -1,0 +1,148 @@
+"""The equations around a `dot_general` that one of our products can take in."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+from jax.extend.core import Jaxpr, Var
+
+from jax_nuvec.primitives.contraction import Contraction, Labels
+from jax_nuvec.primitives.translation import FLOATS, obstacle
+
+_VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "pvary", "convert_element_type"}
+# XLA cannot fuse element-wise work into what these read.
+_READS_FROM_MEMORY = {"dot_general", "ragged_dot_general", "scan", "while", "cond"}
+
+
+class Region(NamedTuple):
+    """Equations are named by their places in the jaxpr."""
+
+    operands: tuple[Any, Any]
+    contraction: Contraction
+    total: Any
+    """The variable that holds the product, after its transposes."""
+    members: list[int]
+    """The dot, its transposes and the epilogue, in order. Only the last one's result is read."""
+    epilogue: list[int]
+    """With the broadcasts and casts that feed it, which others may read too."""
+
+
+class Graph:
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.eqns: Sequence[Any] = jaxpr.eqns
+        self._taken: set[int] = set()
+        self._looked_through: set[int] = set()
+        self._end = len(self.eqns)
+        self._writer = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
+        self._readers = collections.defaultdict(set)
+        for index, atoms in enumerate([*(eqn.invars for eqn in self.eqns), jaxpr.outvars]):
+            for var in atoms:
+                if isinstance(var, Var):
+                    self._readers[var].add(index)
+
+    def take(self, region: Region) -> None:
+        self._taken.update(region.members)
+        self._looked_through.update(region.epilogue)
+
+    def _name(self, index: int | None) -> str | None:
+        """None for what is no equation, or no longer one."""
+        if index is None or index == self._end or index in self._taken:
+            return None
+        return self.eqns[index].primitive.name
+
+    def _writer_of(self, atom: Any) -> int | None:
+        return self._writer.get(atom) if isinstance(atom, Var) else None
+
+    def _untransposed(self, atom: Any, labels: Labels) -> tuple[Any, Labels]:
+        while (index := self._writer_of(atom)) is not None and self._name(index) == "transpose":
+            order = self.eqns[index].params["permutation"]
+            labels = tuple(labels[order.index(axis)] for axis in range(len(order)))
+            (atom,) = self.eqns[index].invars
+        return atom, labels
+
+    def _is_element_wise(self, index: int, dot: Any, total: Any) -> bool:
+        # A checkpoint's policy must go on seeing its own equations.
+        if self._name(index) in (None, "remat2") or index in self._looked_through:
+            return False
+        eqn = self.eqns[index]
+        is_alike = [x.aval.shape for x in eqn.outvars] == [total.aval.shape] and eqn.ctx == dot.ctx
+        return is_alike and not eqn.effects and obstacle(eqn) is None
+
+    def _chains(self, dot: Any, total: Any) -> Iterator[list[int]]:
+        """Ever longer lists of element-wise equations from which only the last result escapes."""
+        chain: list[int] = []
+        waiting = set(self._readers[total])
+        while waiting and self._is_element_wise(index := min(waiting), dot, total):
+            chain.append(index)
+            waiting.remove(index)
+            if not waiting:
+                yield list(chain)
+            waiting |= self._readers[self.eqns[index].outvars[0]]
+
+    def _feeders(self, chain: Sequence[int]) -> list[int]:
+        """The free equations that only give an input its shape, or widen it."""
+        found: set[int] = set()
+        atoms = [atom for index in chain for atom in self.eqns[index].invars]
+        while atoms:
+            index = self._writer_of(atoms.pop())
+            if index is None or index in chain or self._name(index) not in _VIEWS:
+                continue
+            eqn = self.eqns[index]
+            source, result = eqn.invars[0].aval, eqn.outvars[0].aval
+            widens = source.dtype in FLOATS and source.dtype.itemsize <= result.dtype.itemsize
+            if not obstacle(eqn) and (widens or not isinstance(eqn.invars[0], Var)):
+                found.add(index)
+                atoms += eqn.invars
+        return sorted(found)
+
+    def _is_stored(self, var: Any) -> bool:
+        """Whether XLA would write it to memory, and not fuse its making into each reader."""
+        return any(
+            index == self._end
+            or self.eqns[index].primitive.name in _READS_FROM_MEMORY
+            or (
+                self.eqns[index].primitive in (lax.reshape_p, lax.transpose_p)
+                and self._is_stored(self.eqns[index].outvars[0])
+            )
+            for index in self._readers[var]
+        )
+
+    def _saves_traffic(self, chain: Sequence[int], epilogue: Sequence[int], total: Any) -> bool:
+        result = self.eqns[chain[-1]].outvars[0]
+        if (
+            result.aval.dtype not in FLOATS
+            or result.aval.dtype.itemsize > total.aval.dtype.itemsize
+        ):
+            return False
+        inputs = self.inputs_of(epilogue, total)
+        if any(x.aval.dtype not in FLOATS for x in inputs):
+            return False
+        return self._is_stored(result) or any(x.aval.shape == total.aval.shape for x in inputs)
+
+    def inputs_of(self, epilogue: Sequence[int], total: Any) -> list[Any]:
+        read = (x for index in epilogue for x in self.eqns[index].invars if isinstance(x, Var))
+        return [
+            x for x in dict.fromkeys(read) if x is not total and self._writer_of(x) not in epilogue
+        ]
+
+    def regions(self, index: int) -> Iterator[Region]:
+        """Of the dot at this place, largest first. The last has no epilogue."""
+        dot = self.eqns[index]
+        a, b = dot.invars
+        numbers = dot.params["dimension_numbers"]
+        labels = Contraction.from_dimension_numbers(a.aval.ndim, b.aval.ndim, numbers)
+        a, a_labels = self._untransposed(a, labels.a)
+        b, b_labels = self._untransposed(b, labels.b)
+        members, total, order = [index], dot.outvars[0], labels.result
+        while list(map(self._name, self._readers[total])) == ["transpose"]:
+            members += self._readers[total]
+            transpose = self.eqns[members[-1]]
+            total = transpose.outvars[0]
+            order = tuple(order[axis] for axis in transpose.params["permutation"])
+        plain = Region((a, b), Contraction(a_labels, b_labels, order), total, members, [])
+        for chain in reversed(list(self._chains(dot, total))):
+            epilogue = sorted([*self._feeders(chain), *chain])
+            if self._saves_traffic(chain, epilogue, total):
+                yield plain._replace(members=members + chain, epilogue=epilogue)
+        yield plain

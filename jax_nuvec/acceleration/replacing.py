@@ -1,0 +1,107 @@
+"""Puts our product in place of each region of one jaxpr."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from jax_nuvec.acceleration.leaving import mark_as_left, why_left
+from jax_nuvec.acceleration.regions import Graph, Region
+from jax_nuvec.primitives.parameters import Options, Product
+from jax_nuvec.primitives.product import multiply
+from jax_nuvec.primitives.translation import Translation, Untranslatable, sub_jaxpr
+
+_PRODUCTS = "dot_general", "ragged_dot_general"
+
+
+def _spliced(
+    traced: ClosedJaxpr, atoms: Sequence[Any], result: Var, dot: JaxprEqn
+) -> list[JaxprEqn]:
+    jaxpr = traced.jaxpr
+    names = dict(zip((*jaxpr.invars, *jaxpr.outvars), (*atoms, result), strict=True))
+
+    def renamed(old: Sequence[Any]) -> list[Any]:
+        return [names.get(x, x) if isinstance(x, Var) else x for x in old]
+
+    return [
+        eqn.replace(renamed(eqn.invars), renamed(eqn.outvars), source_info=dot.source_info)
+        for eqn in jaxpr.eqns
+    ]
+
+
+def _replacement(options: Options, jaxpr: Jaxpr, graph: Graph, region: Region) -> list[JaxprEqn]:
+    """Raises `Untranslatable` if no product has the region's meaning and type."""
+    dot, total = graph.eqns[region.members[0]], region.total
+    (result,) = graph.eqns[region.members[-1]].outvars
+    product = Product(
+        region.contraction,
+        dot.params["precision"] or (lax.Precision.DEFAULT,) * 2,
+        result.aval.dtype,
+        dot.params["out_sharding"] and total.aval.sharding,
+        options,
+        result.aval.weak_type,
+        unfused_dtype=total.aval.dtype,
+        is_optional=True,
+    )
+    inputs = graph.inputs_of(region.epilogue, total)
+
+    def fused(a: jax.Array, b: jax.Array, *operands: jax.Array) -> jax.Array:
+        if not region.epilogue:
+            return multiply(product, a, b)
+        body = sub_jaxpr(
+            jaxpr, [total, *inputs], [result], [graph.eqns[i] for i in region.epilogue]
+        )
+        translation = Translation(ClosedJaxpr(body, ()))
+        with_epilogue = replace(product, epilogue=translation.epilogue)
+        return multiply(with_epilogue, a, b, *translation.inputs(*operands))
+
+    atoms = *region.operands, *inputs
+    with dot.ctx.manager:
+        traced = jax.make_jaxpr(fused)(*(x.aval for x in atoms))
+    if traced.consts or traced.out_avals != [result.aval]:
+        raise Untranslatable
+    return _spliced(traced, atoms, result, dot)
+
+
+def _take(options: Options, jaxpr: Jaxpr, graph: Graph, index: int) -> dict[int, list[JaxprEqn]]:
+    """What stands in for each equation that the product at this place concerns."""
+    if (reason := why_left(graph.eqns[index])) is None:
+        for region in graph.regions(index):
+            with contextlib.suppress(Untranslatable):
+                eqns = _replacement(options, jaxpr, graph, region)
+                graph.take(region)
+                return {**{member: [] for member in region.members}, region.members[-1]: eqns}
+        reason = "no product of ours has its type"
+    return {index: mark_as_left(graph.eqns[index], reason, strict=options.strict)}
+
+
+def _without_unread_views(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """Outside jit, nothing else would drop the copies that products now look through."""
+    read = {x for x in results if isinstance(x, Var)}
+    kept = []
+    for eqn in reversed(eqns):
+        if (
+            eqn.primitive in (lax.transpose_p, lax.broadcast_in_dim_p)
+            and eqn.outvars[0] not in read
+        ):
+            continue
+        kept.append(eqn)
+        read.update(x for x in eqn.invars if isinstance(x, Var))
+    return kept[::-1]
+
+
+def replace_products(options: Options, jaxpr: Jaxpr) -> Sequence[JaxprEqn]:
+    """The jaxpr's new equations. Those of the jaxprs inside them are not looked at."""
+    products = [i for i, eqn in enumerate(jaxpr.eqns) if eqn.primitive.name in _PRODUCTS]
+    if not products:
+        return jaxpr.eqns
+    graph = Graph(jaxpr)
+    stand_ins: dict[int, list[JaxprEqn]] = {}
+    for index in products:
+        stand_ins |= _take(options, jaxpr, graph, index)
+    eqns = [new for i, eqn in enumerate(jaxpr.eqns) for new in stand_ins.get(i, [eqn])]
+    return _without_unread_views(eqns, jaxpr.outvars)
