@@ -1,32 +1,25 @@
-"""The commands: run suites, sweep tiles, report on recorded lines."""
+"""The commands: run suites, sweep tiles, calibrate the planner, report on recorded lines."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from rich.console import Console
 from rich.progress import Progress
 
 from benchmarks import tables
 from benchmarks.arguments import parse
+from benchmarks.calibration import commands as calibration
 from benchmarks.case import TUNED, Case
+from benchmarks.lines import Line, append_line, read_lines
 from benchmarks.runner import Settings, run_cases
 from benchmarks.suites import DEFAULT_SUITES, suites
 from benchmarks.sweep import sweep_cases, usual_tiles
-from jax_nuvec.machine import describe_machine, machine_line, on_gpu
+from benchmarks.terminal import announce, conclude, plain_console
+from jax_nuvec.machine import describe_machine, on_gpu
 
 Cases = list[tuple[str, Case]]
-
-_WIDTH_IN_A_FILE = 200
-
-
-def _console() -> Console:
-    width = None if sys.stdout.isatty() else _WIDTH_IN_A_FILE
-    return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
 def _torch_version() -> str:
@@ -57,21 +50,10 @@ def _with_peers(cases: Cases, asked: tuple[str, ...] | None, machine: dict[str, 
     ]
 
 
-def _record(line: tables.Line, output: Path | None) -> None:
-    try:
-        with open(output or os.devnull, "a", encoding="utf-8") as file:
-            print(json.dumps(line), file=file)
-    except OSError as error:
-        sys.exit(f"Cannot write to {output}: {error.strerror}")
-
-
 def _measure(cases: Cases, arguments: argparse.Namespace) -> int:
-    console, machine = _console(), describe_machine()
+    console, machine = plain_console(), describe_machine()
     cases = _with_peers(cases, arguments.peers, machine)
-    _record({"machine": machine}, arguments.output)
-    console.print(machine_line(machine))
-    if not on_gpu():
-        console.print("There is no GPU, so jax_nuvec runs through lax.")
+    announce(machine, arguments.output, console)
     lines, settings = [], Settings(arguments.jobs, arguments.rounds, arguments.first_calls)
     # No thread may redraw the bar while bursts are timed.
     bar = Progress(
@@ -80,15 +62,11 @@ def _measure(cases: Cases, arguments: argparse.Namespace) -> int:
     with bar:
         task = bar.add_task("Measuring", total=len(cases))
         for line in run_cases(cases, settings):
-            _record(line, arguments.output)
+            append_line(line, arguments.output)
             lines.append(line)
             console.print(tables.progress_line(line), *tables.failures(line), sep="\n")
             bar.update(task, advance=1, refresh=True)
-    for table in tables.tables_of(lines):
-        tables.show(table, console)
-    if failures := [failure for line in lines for failure in tables.failures(line)]:
-        console.print("", *failures, sep="\n", style="red", soft_wrap=True)
-    return 1 if failures else 0
+    return conclude(lines, console)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -117,25 +95,18 @@ def _sweep(arguments: argparse.Namespace) -> int:
     return _measure([("sweep", case) for case in cases], arguments)
 
 
+def _keyed(line: Line) -> tuple[object, Line]:
+    # A sweep has several lines for its case, each with other tiles.
+    tiles = tuple(line["contenders"]) if line["suite"] == "sweep" else ()
+    return (line["suite"], line["case"], tiles), line
+
+
 def _report(arguments: argparse.Namespace) -> int:
-    machines, lines = [], {}
-    for path in arguments.files:
-        try:
-            for text in filter(str.strip, path.read_text(encoding="utf-8").splitlines()):
-                line = json.loads(text)
-                if "machine" in line:
-                    machines.append(machine_line(line["machine"]))
-                else:
-                    # A sweep has several lines for its case, each with other tiles.
-                    tiles = tuple(line["contenders"]) if line["suite"] == "sweep" else ()
-                    lines[line["suite"], line["case"], tiles] = line
-        except OSError as error:
-            sys.exit(f"Cannot read {path}: {error.strerror}")
-        except (ValueError, KeyError, TypeError) as error:
-            sys.exit(f"{path} does not hold the lines that --output writes: {error!r}")
+    machines, keyed = read_lines(arguments.files, _keyed)
+    lines = dict(keyed)
     failures = [failure for line in lines.values() for failure in tables.failures(line)]
     markdown = map(tables.as_markdown, tables.tables_of(list(lines.values())))
-    print(*dict.fromkeys(machines), *markdown, *failures, sep="\n\n")
+    print(*machines, *markdown, *failures, sep="\n\n")
     return 0
 
 
@@ -143,6 +114,8 @@ def main(words: Sequence[str]) -> int:
     # NVRTC has a cache of its own, which would flatter first calls.
     os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
     command, arguments = parse(words)
+    if command == "calibrate":
+        return {"collect": calibration.collect, "fit": calibration.fit}[arguments.step](arguments)
     return {"run": _run, "sweep": _sweep, "report": _report}[command](arguments)
 
 

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,37 @@ def _suite(name: str) -> str:
     return name
 
 
+def _add_timing_arguments(
+    parser: argparse.ArgumentParser, *, rounds: int = 5, needs_output: bool = False
+) -> None:
+    add = parser.add_argument
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        required=needs_output,
+        help="appends JSON lines to this file",
+    )
+    add(
+        "--rounds",
+        type=_positive,
+        default=rounds,
+        help="bursts to take the median of (default: %(default)s)",
+    )
+
+
+def _add_jobs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=_positive, default=os.cpu_count() or 1, help="threads that compile"
+    )
+
+
+def _add_shrink(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shrink", type=_positive, default=1, metavar="N", help="divides every size, for a CPU"
+    )
+
+
 def _add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -50,9 +82,8 @@ def _add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"in place of the usual ones: none, or some of {','.join(_PEERS)}."
         " xla stands for every xla-* that suits a case, and cublas needs PyTorch",
     )
-    add("--output", type=Path, metavar="FILE", help="appends JSON lines to this file")
-    add("--rounds", type=_positive, default=5, help="bursts to take the median of (default: 5)")
-    add("--jobs", type=_positive, default=os.cpu_count() or 1, help="threads that compile")
+    _add_timing_arguments(parser)
+    _add_jobs(parser)
 
 
 def _run_parser() -> argparse.ArgumentParser:
@@ -60,7 +91,7 @@ def _run_parser() -> argparse.ArgumentParser:
         _PROGRAM,
         description="Times jax_nuvec beside its peers, and checks each result against float64."
         " A ratio is the peer's time over ours, and JAX is the fastest of the xla-* peers.",
-        epilog=f"See also `{_PROGRAM} sweep --help` and `{_PROGRAM} report --help`.",
+        epilog=f"The other commands, each with its own --help: {', '.join(_OTHER_PARSERS)}.",
     )
     add = parser.add_argument
     add(
@@ -81,7 +112,7 @@ def _run_parser() -> argparse.ArgumentParser:
         help="whose first calls to time, one by one (default: ours)."
         " With all, XLA also has the GPU to itself while it autotunes",
     )
-    add("--shrink", type=_positive, default=1, metavar="N", help="divides every size, for a CPU")
+    _add_shrink(parser)
     return parser
 
 
@@ -100,6 +131,35 @@ def _sweep_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _calibrate_parser() -> argparse.ArgumentParser:
+    description = "Refits the constants of the planner's cost model."
+    parser = argparse.ArgumentParser(f"{_PROGRAM} calibrate", description=description)
+    steps = parser.add_subparsers(dest="step", required=True)
+
+    collect = steps.add_parser("collect", help="checks and times many plans, on a GPU")
+    add = collect.add_argument
+    add("suites", nargs="*", type=_suite, metavar="suite", help="their shapes go first")
+    add("--random", type=_positive, default=0, metavar="N", help="adds this many random shapes")
+    add("--seed", type=int, default=0, help="picks the random shapes")
+    add("--plans", type=_positive, default=12, help="the most for a shape (default: 12)")
+    add(
+        "--sets",
+        type=_positive,
+        default=32,
+        help="the most operand sets in a loop (default: 32)."
+        " More keep L2 cold for smaller shapes, and take longer to compile",
+    )
+    add("--seconds", type=_positive, default=math.inf, help="starts no shape after this long")
+    _add_timing_arguments(collect, rounds=3, needs_output=True)
+    _add_jobs(collect)
+    _add_shrink(collect)
+
+    fit = steps.add_parser("fit", help="fits the constants to collected times, with no GPU")
+    fit.add_argument("files", type=Path, nargs="+", metavar="file.jsonl")
+    fit.add_argument("--write", action="store_true", help="rewrites the numbers in rates.py")
+    return parser
+
+
 def _report_parser() -> argparse.ArgumentParser:
     description = "Prints recorded lines as Markdown tables. A case's last line counts."
     parser = argparse.ArgumentParser(f"{_PROGRAM} report", description=description)
@@ -107,9 +167,11 @@ def _report_parser() -> argparse.ArgumentParser:
     return parser
 
 
+_OTHER_PARSERS = {"sweep": _sweep_parser, "calibrate": _calibrate_parser, "report": _report_parser}
+
+
 def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
     """The command, which is "run" unless the first word names another, and its arguments."""
-    others = {"sweep": _sweep_parser, "report": _report_parser}
-    if words and words[0] in others:
-        return words[0], others[words[0]]().parse_args(words[1:])
+    if words and words[0] in _OTHER_PARSERS:
+        return words[0], _OTHER_PARSERS[words[0]]().parse_args(words[1:])
     return "run", _run_parser().parse_intermixed_args(words)

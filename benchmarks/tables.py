@@ -8,9 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-Line = dict[str, Any]
+from benchmarks.lines import Line
 
-_TEXT_HEADINGS = "case", "plan", "method", "fastest"
+_TEXT_HEADINGS = "case", "plan", "method", "fastest", "constant", "constants"
 
 
 class Table(NamedTuple):
