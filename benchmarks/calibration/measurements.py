@@ -42,9 +42,9 @@ def measurement_of(line: Line) -> Measurement | None:
     if "failure" in line:
         return None
     fields = {name: _restored(field) for name, field in dict(line["problem"]).items()}
-    problem = Problem(**fields | {"accuracy": Accuracy(fields["accuracy"])})
+    problem = Problem(accuracy=Accuracy(fields.pop("accuracy")), **fields)
     device, microseconds = Device(**line["device"]), line["microseconds"]
     if not 0 < microseconds < math.inf:
         raise ValueError(f"microseconds must be positive; got {microseconds!r}")
     plan = build_plan(tunings._decode_choice(line["choice"]), problem, device)
-    return plan and Measurement(line["case"], device, problem, plan, microseconds)
+    return Measurement(line["case"], device, problem, plan, microseconds) if plan else None
