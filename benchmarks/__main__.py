@@ -1,4 +1,4 @@
-"""The commands: run suites, sweep tiles, calibrate the planner, report on recorded lines."""
+"""The commands: run suites or models, sweep tiles, calibrate, report on recorded lines."""
 
 import argparse
 import os
@@ -12,11 +12,13 @@ from benchmarks import tables
 from benchmarks.arguments import parse
 from benchmarks.calibration import commands as calibration
 from benchmarks.case import TUNED, Case
-from benchmarks.lines import Line, append_line, read_lines
+from benchmarks.lines import Line, read_lines
+from benchmarks.models import comparison
+from benchmarks.models.workload import MODELS, workload_named
 from benchmarks.runner import Settings, run_cases
 from benchmarks.suites import DEFAULT_SUITES, suites
 from benchmarks.sweep import sweep_cases, usual_tiles
-from benchmarks.terminal import announce, conclude, plain_console
+from benchmarks.terminal import announce, conclude, plain_console, publish
 from jax_nuvec.machine import describe_machine, on_gpu
 
 Cases = list[tuple[str, Case]]
@@ -62,9 +64,8 @@ def _measure(cases: Cases, arguments: argparse.Namespace) -> int:
     with bar:
         task = bar.add_task("Measuring", total=len(cases))
         for line in run_cases(cases, settings):
-            append_line(line, arguments.output)
+            publish(line, arguments.output, console)
             lines.append(line)
-            console.print(tables.progress_line(line), *tables.failures(line), sep="\n")
             bar.update(task, advance=1, refresh=True)
     return conclude(lines, console)
 
@@ -95,6 +96,21 @@ def _sweep(arguments: argparse.Namespace) -> int:
     return _measure([("sweep", case) for case in cases], arguments)
 
 
+def _models(arguments: argparse.Namespace) -> int:
+    try:
+        workloads = {x: workload_named(x, tiny=arguments.tiny) for x in arguments.models or MODELS}
+    except ImportError as error:
+        sys.exit(f'The models need Flax and Optax, from pip install ".[benchmarks]": {error}')
+    console, lines = plain_console(), []
+    announce(describe_machine(), arguments.output, console)
+    for name, workload in workloads.items():
+        lines.append(
+            comparison.measure(name + " tiny" * arguments.tiny, workload, arguments.rounds)
+        )
+        publish(lines[-1], arguments.output, console)
+    return conclude(lines, console)
+
+
 def _keyed(line: Line) -> tuple[object, Line]:
     # A sweep has several lines for its case, each with other tiles.
     tiles = tuple(line["contenders"]) if line["suite"] == "sweep" else ()
@@ -116,7 +132,7 @@ def main(words: Sequence[str]) -> int:
     command, arguments = parse(words)
     if command == "calibrate":
         return {"collect": calibration.collect, "fit": calibration.fit}[arguments.step](arguments)
-    return {"run": _run, "sweep": _sweep, "report": _report}[command](arguments)
+    return {"run": _run, "sweep": _sweep, "models": _models, "report": _report}[command](arguments)
 
 
 if __name__ == "__main__":

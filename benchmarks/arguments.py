@@ -1,13 +1,15 @@
 """The command line."""
 
 import argparse
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from benchmarks.case import DTYPES, LAYOUTS
 from benchmarks.contenders import XLA_PEERS
+from benchmarks.models.workload import MODELS
 from benchmarks.suites import DEFAULT_SUITES, suites
 
 _PROGRAM = "python -m benchmarks"
@@ -37,10 +39,17 @@ def _peers(text: str) -> tuple[str, ...]:
     return names
 
 
-def _suite(name: str) -> str:
-    if name not in (known := suites()):
-        raise argparse.ArgumentTypeError(f"unknown suite {name!r}: choose among {', '.join(known)}")
+def _one_of(known: Collection[str], kind: str, name: str) -> str:
+    """Unlike `choices`, this lets a list of names be empty."""
+    if name not in known:
+        raise argparse.ArgumentTypeError(
+            f"unknown {kind} {name!r}: choose among {', '.join(known)}"
+        )
     return name
+
+
+_suite = functools.partial(_one_of, suites(), "suite")
+_model = functools.partial(_one_of, MODELS, "model")
 
 
 def _add_timing_arguments(
@@ -131,6 +140,16 @@ def _sweep_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _models_parser() -> argparse.ArgumentParser:
+    description = "Times whole models with and without jax_nuvec.accelerate."
+    parser = argparse.ArgumentParser(f"{_PROGRAM} models", description=description)
+    add = parser.add_argument
+    add("models", nargs="*", type=_model, metavar="model", help=f"default: {' '.join(MODELS)}")
+    _add_timing_arguments(parser)
+    add("--tiny", action="store_true", help="uses tiny sizes, for a CPU")
+    return parser
+
+
 def _calibrate_parser() -> argparse.ArgumentParser:
     description = "Refits the constants of the planner's cost model."
     parser = argparse.ArgumentParser(f"{_PROGRAM} calibrate", description=description)
@@ -167,7 +186,12 @@ def _report_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_OTHER_PARSERS = {"sweep": _sweep_parser, "calibrate": _calibrate_parser, "report": _report_parser}
+_OTHER_PARSERS = {
+    "models": _models_parser,
+    "sweep": _sweep_parser,
+    "calibrate": _calibrate_parser,
+    "report": _report_parser,
+}
 
 
 def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:

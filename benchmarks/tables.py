@@ -10,6 +10,7 @@ from rich.table import Table as RichTable
 
 from benchmarks.lines import Line
 
+MODELS_SUITE = "models"
 _TEXT_HEADINGS = "case", "plan", "method", "fastest", "constant", "constants"
 
 
@@ -130,6 +131,31 @@ def _accuracy_tables(suite: str, lines: Sequence[Line]) -> Iterator[Table]:
         yield Table(f"{suite}: {title}", rows, [])
 
 
+def _model_row(line: Line) -> dict[str, str]:
+    plain, ours = (line["contenders"][name] for name in ("plain", "accelerated"))
+    row = {"case": line["case"]}
+    for name, findings in ("plain", plain), ("ours", ours):
+        row[f"{name} ms"] = _cell(findings, "ms", "{:.3f}".format)
+        row[f"{name} spread"] = _cell(findings, "spread", "{:.0%}".format)
+    row["× plain"] = f"{plain['ms'] / ours['ms']:.2f}" if "ms" in plain and "ms" in ours else ""
+    for name, findings in ("plain", plain), ("ours", ours):
+        row[f"{name} compile s"] = _cell(findings, "compile_s", "{:.1f}".format)
+    for fate in "taken", "left":
+        row[fate] = _cell(line.get("products", {}), fate, str)
+    for kind in "outputs", "gradients":
+        row[f"{kind} differ"] = _cell(line["differences"], kind, "{:.1e}".format)
+    return row
+
+
+def _models_table(lines: Sequence[Line]) -> Table:
+    notes = [
+        f"{line['case']} leaves products to XLA, since {'; '.join(line['reasons'])}."
+        for line in lines
+        if line.get("reasons")
+    ]
+    return Table(MODELS_SUITE, list(map(_model_row, lines)), notes)
+
+
 def _first_call_table(lines: Sequence[Line]) -> Table:
     samples: dict[tuple[str, str], list[float]] = {}
     caches = {"first_call_s": "nothing cached", "cached_first_call_s": "kernels on disk"}
@@ -151,7 +177,9 @@ def _first_call_table(lines: Sequence[Line]) -> Table:
 def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
     for suite in dict.fromkeys(line["suite"] for line in lines):
         own = [line for line in lines if line["suite"] == suite]
-        if own[0]["is_timed"]:
+        if suite == MODELS_SUITE:
+            yield _models_table(own)
+        elif own[0]["is_timed"]:
             rows = [_speed_row(line, name) for line, name in _ours(own)]
             yield Table(suite, rows, list(_summaries(own)))
         else:
@@ -161,6 +189,9 @@ def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
 
 
 def progress_line(line: Line) -> str:
+    if line["suite"] == MODELS_SUITE:
+        row = _model_row(line)
+        return f"{line['case']}: {row['ours ms'] or '?'} ms, {row['× plain'] or '?'}× plain"
     ours, ratios = line["contenders"]["ours"], _ratios(line, "ours")
     figures = [f"{_microseconds(ours)} µs" if "ms" in ours else _error(ours)]
     figures += [f"{ratio:.2f}× {rival}" for rival, ratio in ratios.items()]

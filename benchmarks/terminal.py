@@ -1,4 +1,4 @@
-"""What every command prints as it starts and as it ends."""
+"""What every command prints as it starts, for each result, and as it ends."""
 
 import sys
 from collections.abc import Sequence
@@ -23,6 +23,11 @@ def announce(machine: dict[str, str], output: Path | None, console: Console) -> 
     console.print(machine_line(machine))
     if not on_gpu():
         console.print("There is no GPU, so jax_nuvec runs through lax.")
+
+
+def publish(line: Line, output: Path | None, console: Console) -> None:
+    append_line(line, output)
+    console.print(tables.progress_line(line), *tables.failures(line), sep="\n")
 
 
 def conclude(lines: Sequence[Line], console: Console) -> int:

@@ -1,0 +1,1 @@
+"""Whole models as their users write them, timed with and without `accelerate`."""

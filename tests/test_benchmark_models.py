@@ -1,0 +1,118 @@
+"""`benchmarks models`, at tiny sizes."""
+
+import json
+import math
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_nuvec as nv
+from benchmarks import tables
+from benchmarks.__main__ import main
+from benchmarks.models import comparison
+from benchmarks.models.workload import MODELS, Workload, workload_named
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_bursts(allow_fall_back, monkeypatch):
+    monkeypatch.setattr(comparison, "_FEWEST_BURST_SECONDS", 1e-4)
+
+
+@pytest.fixture(autouse=True)
+def _identity_for_a_missing_accelerate(monkeypatch):
+    if not hasattr(nv, "accelerate"):
+        monkeypatch.setattr(nv, "accelerate", lambda fn: fn, raising=False)
+
+
+def measured_with(accelerated_step, monkeypatch):
+    """Of a step whose state is its gradient, and whose output is a product."""
+    workload = Workload(
+        step=lambda state, x: (state + x, x @ x),
+        draw=lambda _: (jnp.zeros((8, 8)), jnp.ones((8, 8))),
+        gradients_in=lambda state: state,
+    )
+    monkeypatch.setattr(nv, "accelerate", lambda _: accelerated_step)
+    return comparison.measure("toy", workload, rounds=1)
+
+
+@pytest.mark.parametrize("name", ["gpt2-f32", "llama-train", "llama-decode", "experts", "polar"])
+def test_a_model_is_timed_compared_and_reported(name, tmp_path, capsys):
+    output = tmp_path / "lines.jsonl"
+    assert main(["models", name, "--tiny", "--rounds", "1", "--output", str(output)]) == 0
+    _, line = map(json.loads, output.read_text().splitlines())
+    plain, ours = line["contenders"].values()
+    assert min(plain["ms"], ours["ms"], plain["compile_s"], ours["compile_s"]) > 0
+    assert ("gradients" in line["differences"]) == (name not in ("llama-decode", "polar"))
+    assert max(line["differences"].values()) < (1e-4 if name in ("gpt2-f32", "polar") else 5e-2)
+
+    capsys.readouterr()
+    assert main(["report", str(output)]) == 0
+    assert f"| {name} tiny | {plain['ms']:.3f} |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("gpt2-bf16", 124), ("llama-train", 218), ("experts", 411)]
+)
+def test_full_sizes(name, millions):
+    workload = workload_named(name, tiny=False)
+    arguments = jax.eval_shape(workload.draw, KEY)
+    gradients = jax.tree.leaves(workload.gradients_in(arguments[0]))
+    assert round(sum(x.size for x in gradients) / 1e6) == millions
+
+
+def test_f32_models_ask_for_true_f32():
+    exact = {name for name in MODELS if workload_named(name, tiny=True).precision == "highest"}
+    assert exact == {"gpt2-f32", "polar"}
+
+
+def test_the_polar_factor_is_that_of_the_svd():
+    workload = workload_named("polar", tiny=True)
+    state, matrix = workload.draw(KEY)
+    u, _, vt = np.linalg.svd(np.asarray(matrix, np.float64))
+    with jax.default_matmul_precision(workload.precision):
+        np.testing.assert_allclose(workload.step(state, matrix)[1], u @ vt, atol=1e-4)
+
+
+def test_products_are_counted_and_differences_found(monkeypatch):
+    def step(state, x):
+        integers = x.astype(jnp.int32)
+        return state + 1.5 * x, nv.matmul(x, x) + nv.matmul(x, 2 * x) - nv.matmul(
+            integers, integers
+        ) / 4
+
+    line = measured_with(step, monkeypatch)
+    assert line["products"] == {"taken": 2, "left": 1}
+    assert line["differences"] == pytest.approx({"outputs": 1.75, "gradients": 0.5})
+    (table,) = tables.tables_of([line])
+    plain, ours = line["contenders"].values()
+    assert table.rows[0]["× plain"] == f"{plain['ms'] / ours['ms']:.2f}"
+    assert table.notes == ["toy leaves products to XLA, since no kernel takes int32."]
+
+
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        (lambda state, x: 1 / 0, "accelerated: ZeroDivisionError"),
+        (lambda state, x: (state, x * math.nan), "the case: the difference of the outputs is nan"),
+    ],
+)
+def test_a_failure_keeps_the_plain_time(step, complaint, monkeypatch):
+    line = measured_with(step, monkeypatch)
+    (failure,) = tables.failures(line)
+    assert complaint in failure
+    (table,) = tables.tables_of([line])
+    assert float(table.rows[0]["plain ms"]) > 0
+
+
+def test_bad_input_is_explained(monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        main(["models", "gpt3"])
+    assert "unknown model 'gpt3': choose among gpt2-bf16" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "benchmarks.models.llama", None)
+    with pytest.raises(SystemExit, match=r"need Flax and Optax.*\[benchmarks\]"):
+        main(["models", "llama-decode"])
