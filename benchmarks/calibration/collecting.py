@@ -29,6 +29,8 @@ from jax_nuvec.primitives import lowering
 from jax_nuvec.primitives.records import Record, Task
 
 _BURST_SECONDS, _PAUSE_SECONDS = 0.003, 0.001
+# A group that has begun runs past the time limit.
+_LARGEST_GROUP = 12
 
 
 class Settings(NamedTuple):
@@ -130,7 +132,7 @@ def collect(cases: Iterable[Case], settings: Settings) -> Iterator[Line]:
         return itertools.takewhile(lambda _: time.monotonic() < deadline, items)
 
     with ThreadPoolExecutor(settings.jobs) as pool:
-        for group in _groups(in_time(cases), settings.jobs):
+        for group in _groups(in_time(cases), min(settings.jobs, _LARGEST_GROUP)):
             shapes = []
             for case in in_time(group):
                 with failures_noted_in(line := {"case": case.name}):
