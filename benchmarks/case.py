@@ -15,7 +15,7 @@ DTYPES = {
     "3xtf32": jnp.float32,
 }
 LAYOUTS = "nn", "nt", "tn", "tt"
-# A case with a bias is ALPHA * a @ b + BETA * bias.
+# A case with a bias and no fusion is ALPHA * a @ b + BETA * bias.
 ALPHA, BETA = 0.5, 2.0
 
 
@@ -44,6 +44,8 @@ class Case:
     """Of a and b: "t" for an operand that is stored transposed."""
     batch: int = 1
     has_bias: bool = False
+    fusion: str | None = None
+    """A key of FUSIONS, for layout nn and no batch: "gelu", after the bias, or "swiglu"."""
     data: str = "normal"
     is_timed: bool = True
     variants: tuple[Variant, ...] = (OURS,)
@@ -56,17 +58,24 @@ class Case:
             words.insert(1, f"{self.batch} ×")
         if self.has_bias:
             words.append("+bias")
+        if self.fusion:
+            words.append(self.fusion)
         if self.data != "normal":
             words.append(self.data)
         return " ".join(words)
 
     @property
+    def weights(self) -> int:
+        """How many K × N matrices multiply the same a."""
+        return 2 if self.fusion == "swiglu" else 1
+
+    @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * self.weights * self.batch * self.m * self.n * self.k
 
     @property
     def bytes_moved(self) -> int:
-        elements = self.m * self.k + self.k * self.n + self.m * self.n + self.has_bias * self.n
+        elements = self.m * self.k + (self.weights * self.k + self.m + self.has_bias) * self.n
         return self.batch * elements * jnp.dtype(DTYPES[self.dtype]).itemsize
 
     def shrunk(self, factor: int) -> "Case":

@@ -11,6 +11,7 @@ from jax import lax
 
 import jax_nuvec as nv
 from benchmarks.case import ALPHA, BETA, Case, Variant
+from benchmarks.fusions import FUSIONS
 from benchmarks.operands import Operands, transposed_by
 from jax_nuvec import timing
 from jax_nuvec.machine import on_gpu
@@ -88,10 +89,18 @@ def our_product(case: Case, variant: Variant) -> Product:
             a, b = transposed_by(case.layout, a, b)
             return nv.gemm(a, b, bias, alpha=ALPHA, beta=BETA, precision=precision)
 
-    return product
+    def layer(*operands: jax.Array) -> jax.Array:
+        assert case.fusion is not None
+        with nv.options(strict=True, **variant.options):
+            return FUSIONS[case.fusion].ours(*operands)
+
+    return layer if case.fusion else product
 
 
 def _xla_product(case: Case, dtype: str) -> Product:
+    if case.fusion:
+        return FUSIONS[case.fusion].plain
+
     def product(a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         total = lax.dot_general(a, b, _dimension_numbers(case), _PRECISIONS[dtype])
         return total if bias is None else ALPHA * total + BETA * bias

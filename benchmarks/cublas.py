@@ -53,6 +53,12 @@ def _captured(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
     return replay
 
 
+_FUSIONS: dict[str, Callable[..., Any]] = {
+    "gelu": lambda x, w, bias: torch._addmm_activation(bias, x, w, use_gelu=True),
+    "swiglu": lambda x, w_gate, w_up: torch.nn.functional.silu(x @ w_gate) * (x @ w_up),
+}
+
+
 class TorchContender:
     def __init__(self, case: Case) -> None:
         self._case = case
@@ -61,12 +67,14 @@ class TorchContender:
         pass
 
     def bind(self, operands: Sequence[jax.Array]) -> Callable[[], Any]:
-        a, b, *bias = map(torch.from_dlpack, jax.block_until_ready(operands))
+        a, b, *rest = map(torch.from_dlpack, jax.block_until_ready(operands))
         a, b = transposed_by(self._case.layout, a, b)
 
         def call() -> Any:
             torch.backends.cuda.matmul.allow_tf32 = self._case.dtype == "tf32"
-            return torch.addmm(bias[0], a, b, alpha=ALPHA, beta=BETA) if bias else a @ b
+            if self._case.fusion:
+                return _FUSIONS[self._case.fusion](a, b, *rest)
+            return torch.addmm(rest[0], a, b, alpha=ALPHA, beta=BETA) if rest else a @ b
 
         return call
 

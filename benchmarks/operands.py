@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.case import ALPHA, BETA, DTYPES, Case
+from benchmarks.fusions import FUSIONS
 from jax_nuvec.verification import Reference
 
 Operands = tuple[jax.Array, ...]
@@ -65,10 +66,20 @@ def drawer(case: Case) -> Callable[[int], Operands]:
         pair = transposed_by(case.layout, *DISTRIBUTIONS[case.data](a, b))
         return tuple(x.astype(DTYPES[case.dtype]) for x in (*pair, *[bias] * case.has_bias))
 
-    return draw
+    @jax.jit
+    def draw_layer(seed: int) -> Operands:
+        """Weights scaled as a layer's are, so that the sums land where an activation bends."""
+        x_key, bias_key, *weight_keys = jax.random.split(jax.random.key(seed), 2 + case.weights)
+        x, bias = jax.random.normal(x_key, shapes[0]), jax.random.normal(bias_key, shapes[2])
+        weights = (jax.random.normal(key, shapes[1]) * case.k**-0.5 for key in weight_keys)
+        return tuple(y.astype(DTYPES[case.dtype]) for y in (x, *weights, *[bias] * case.has_bias))
+
+    return draw_layer if case.fusion else draw
 
 
 def reference_for(case: Case, operands: Operands) -> Reference:
+    if case.fusion:
+        return FUSIONS[case.fusion].reference(*map(np.asarray, operands))
     a, b, *bias = map(np.asarray, operands)
     a, b = transposed_by(case.layout, a, b)
     return Reference(a, b, BETA * bias[0].astype(np.float64), ALPHA) if bias else Reference(a, b)

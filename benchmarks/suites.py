@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.case import LAYOUTS, OURS, Case, Variant
 from benchmarks.operands import DISTRIBUTIONS
 
-DEFAULT_SUITES = "f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched"
+DEFAULT_SUITES = "f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched", "fused"
 
 _RANDOM_SHAPES, _LARGEST_RANDOM_SIZE = 40, 16384
 _CUBLAS = ("cublas",)
@@ -109,6 +109,11 @@ def suites(seed: int = 0) -> dict[str, list[Case]]:
             _cube("bf16", 256, batch=512),
             _cube("f32", 64, batch=4096),
             _cube("f32", 8, batch=262144),
+        ],
+        "fused": [
+            Case("bf16", 8192, 3072, 768, has_bias=True, fusion="gelu"),
+            Case("bf16", 4096, 14336, 4096, fusion="swiglu"),
+            Case("bf16", 8192, 2048, 1024, fusion="swiglu"),
         ],
         "f32-layouts": [
             _cube("f32", size, layout, peers=_CUBLAS)

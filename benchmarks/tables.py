@@ -86,7 +86,7 @@ def _speed_row(line: Line, name: str) -> dict[str, str]:
     is_memory = line["is_bound_by_memory"]
     row = {
         "case": line["case"] + ("" if name == "ours" else f", {name.removeprefix('ours-')}"),
-        "plan": _plan(own),
+        "plan": " + ".join(map(_plan, (own, *own.get("later_plans", ())))),
         "µs": _microseconds(own),
         "spread": _cell(own, "spread", "{:.0%}".format),
         "TFLOP/s": "" if is_memory else _cell(own, "tflop_per_s", "{:.1f}".format),

@@ -97,8 +97,9 @@ class Trial:
         if "first_call_s" not in entry.findings:
             entry.contender.compile(self._operands)
         if entry.variant:
-            (record,) = nv.explain(our_product(self.case, entry.variant))(*self._operands)
-            entry.findings |= {name: getattr(record, name) for name in _PLAN_FIELDS}
+            records = nv.explain(our_product(self.case, entry.variant))(*self._operands)
+            first, *later = ({name: getattr(x, name) for name in _PLAN_FIELDS} for x in records)
+            entry.findings |= first | ({"later_plans": later} if later else {})
 
     def run_once(self, entry: Entry) -> None:
         """Gets the result, and enough of the speed to size the contender's loop."""

@@ -12,7 +12,7 @@ import jax_nuvec as nv
 from benchmarks import expectations, tables, trial
 from benchmarks.__main__ import main
 from benchmarks.case import LAYOUTS, Case
-from benchmarks.operands import DISTRIBUTIONS
+from benchmarks.operands import DISTRIBUTIONS, drawer, reference_for
 from benchmarks.runner import Settings, run_cases
 from benchmarks.suites import DEFAULT_SUITES, suites
 from jax_nuvec.verification import Errors, Reference
@@ -132,6 +132,8 @@ def test_a_sweep_skips_impossible_tiles(output, capsys):
 SHAPES = [
     *(Case("f32", 5, 6, 7, layout, batch=3) for layout in LAYOUTS),
     Case("bf16", 9, 10, 33, has_bias=True),
+    Case("bf16", 9, 10, 33, has_bias=True, fusion="gelu"),
+    Case("bf16", 9, 10, 33, fusion="swiglu"),
 ]
 
 
@@ -143,6 +145,25 @@ def test_peers_compute_the_same_product(case, peer):
     errors = errors_of(replace(case, peers=(peer,)))
     assert len(errors) > 1
     assert all(error.worst < (1e-6 if case.dtype == "f32" else 1e-2) for error in errors.values())
+
+
+def test_a_gated_layer_counts_both_products(output, capsys):
+    words = "fused", "--only", "8192x2048", "--shrink", "128", "--first-calls", "none"
+    status, (line,) = run(output, *words, *QUICK)
+    assert (status, line["case"]) == (0, "bf16 64x16x8 nn swiglu")
+    ours = line["contenders"]["ours"]
+    assert ours["tflop_per_s"] == pytest.approx(4 * 64 * 16 * 8 / ours["ms"] / 1e9)
+    assert ours["gb_per_s"] == pytest.approx(2 * (64 * 8 + 2 * 8 * 16 + 64 * 16) / ours["ms"] / 1e6)
+    assert capsys.readouterr().out.count(" + ") == len(ours.get("later_plans", ()))
+
+
+@pytest.mark.parametrize("case", suites()["fused"][:2], ids=lambda case: case.fusion)
+def test_a_wrong_activation_is_out_of_tolerance(case):
+    case = replace(case, m=16, n=16)
+    operands = drawer(case)(0)
+    x, w, last = (np.asarray(operand, np.float64) for operand in operands)
+    with_relu = np.maximum(x @ w + last, 0) if case.has_bias else np.maximum(x @ w, 0) * (x @ last)
+    assert expectations.breach(case, reference_for(case, operands).errors(with_relu), True)
 
 
 @pytest.mark.parametrize("data", DISTRIBUTIONS)
@@ -182,7 +203,7 @@ def test_loops_are_sized_by_measurement_unless_the_host_may_hide_the_speed():
 
 def test_the_table_of_cases():
     table = suites()
-    assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 34
+    assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 37
     assert all(len({case.name for case in cases}) == len(cases) for cases in table.values())
     assert len(table["random"]) == 40
     assert suites(0)["random"] == table["random"] != suites(1)["random"]
