@@ -23,12 +23,6 @@ def _short_bursts(allow_fall_back, monkeypatch):
     monkeypatch.setattr(comparison, "_FEWEST_BURST_SECONDS", 1e-4)
 
 
-@pytest.fixture(autouse=True)
-def _identity_for_a_missing_accelerate(monkeypatch):
-    if not hasattr(nv, "accelerate"):
-        monkeypatch.setattr(nv, "accelerate", lambda fn: fn, raising=False)
-
-
 def measured_with(accelerated_step, monkeypatch):
     """Of a step whose state is its gradient, and whose output is a product."""
     workload = Workload(

@@ -39,7 +39,8 @@ class Block(linen.Module):
     @linen.compact
     def __call__(self, x):
         dense = functools.partial(linen.Dense, dot_general=self.dot_general)
-        x += linen.SelfAttention(2, qkv_dot_general=self.dot_general)(linen.LayerNorm()(x))
+        attention = linen.MultiHeadDotProductAttention(2, qkv_dot_general=self.dot_general)
+        x += attention(linen.LayerNorm()(x))
         return x + dense(x.shape[-1])(linen.gelu(dense(32)(x)))
 
 

@@ -43,7 +43,7 @@ class _Running:
 
 
 def _accelerated(workload: Workload) -> Callable[..., Any]:
-    return nv.accelerate(workload.step)  # type: ignore[attr-defined]
+    return nv.accelerate(workload.step)
 
 
 def _compile(lowered: jax.stages.Lowered, findings: Line) -> jax.stages.Compiled:
