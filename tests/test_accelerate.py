@@ -202,6 +202,15 @@ def test_what_is_folded(fn, expected):
     assert fused_in(fn, MATRIX, ROW) == expected
 
 
+def test_an_activations_gradient_is_recomputed_from_the_stored_product():
+    def loss(x, w, bias):
+        return (jax.nn.gelu(x @ w + bias) @ w).sum()
+
+    records = nv.explain(nv.accelerate(jax.grad(loss)))(MATRIX, MATRIX, ROW)
+    (inputs,) = (x._task.problem.inputs for x in records if "tanh" in x.epilogue)
+    assert sorted(x.row_stride for x in inputs) == [0, 256]
+
+
 def test_no_transpose_is_left_around_a_product_or_its_gradients():
     fn = nv.accelerate(lambda x, w: (x @ w.T).T)
     assert "transpose" not in str(jax.make_jaxpr(functools.partial(pull_back, fn))(*[MATRIX] * 3))

@@ -8,11 +8,13 @@ from jax import lax
 from jax.extend.core import Jaxpr, Var
 
 from jax_nuvec.primitives.contraction import Contraction, Labels
-from jax_nuvec.primitives.translation import FLOATS, obstacle
+from jax_nuvec.primitives.translation import FLOATS, MOST_STEPS, obstacle
 
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "pvary", "convert_element_type"}
 # XLA cannot fuse element-wise work into what these read.
 _READS_FROM_MEMORY = {"dot_general", "ragged_dot_general", "scan", "while", "cond"}
+# The tensor cores wait while a kernel reads these.
+_MOST_WHOLE_INPUTS = 2
 
 
 class Region(NamedTuple):
@@ -25,7 +27,7 @@ class Region(NamedTuple):
     members: list[int]
     """The dot, its transposes and the epilogue, in order. Only the last one's result is read."""
     epilogue: list[int]
-    """With the broadcasts and casts that feed it, which others may read too."""
+    """With the equations that feed it, which others may read too."""
 
 
 class Graph:
@@ -61,39 +63,48 @@ class Graph:
             (atom,) = self.eqns[index].invars
         return atom, labels
 
-    def _is_element_wise(self, index: int, dot: Any, total: Any) -> bool:
+    def _is_element_wise(self, index: int, total: Any) -> bool:
         # A checkpoint's policy must go on seeing its own equations.
-        if self._name(index) in (None, "remat2") or index in self._looked_through:
+        if self._name(index) in (None, "remat2"):
             return False
-        eqn = self.eqns[index]
-        is_alike = [x.aval.shape for x in eqn.outvars] == [total.aval.shape] and eqn.ctx == dot.ctx
-        return is_alike and not eqn.effects and obstacle(eqn) is None
+        eqn, writer = self.eqns[index], self.eqns[self._writer[total]]
+        is_alike = [x.aval.shape for x in eqn.outvars] == [total.aval.shape]
+        return is_alike and eqn.ctx == writer.ctx and not eqn.effects and obstacle(eqn) is None
 
-    def _chains(self, dot: Any, total: Any) -> Iterator[list[int]]:
+    def _chains(self, total: Any) -> Iterator[list[int]]:
         """Ever longer lists of element-wise equations from which only the last result escapes."""
         chain: list[int] = []
         waiting = set(self._readers[total])
-        while waiting and self._is_element_wise(index := min(waiting), dot, total):
+        while waiting and len(chain) < MOST_STEPS:
+            index = min(waiting)
+            if index in self._looked_through or not self._is_element_wise(index, total):
+                return
             chain.append(index)
             waiting.remove(index)
             if not waiting:
                 yield list(chain)
             waiting |= self._readers[self.eqns[index].outvars[0]]
 
-    def _feeders(self, chain: Sequence[int]) -> list[int]:
-        """The free equations that only give an input its shape, or widen it."""
-        found: set[int] = set()
+    def _is_view(self, index: int) -> bool:
+        """Whether the equation only gives an input its shape, or widens it."""
+        if self._name(index) not in _VIEWS or obstacle(eqn := self.eqns[index]):
+            return False
+        source, result = eqn.invars[0].aval, eqn.outvars[0].aval
+        widens = source.dtype in FLOATS and source.dtype.itemsize <= result.dtype.itemsize
+        return widens or not isinstance(eqn.invars[0], Var)
+
+    def _with_feeders(self, chain: Sequence[int], total: Any) -> list[int]:
+        """XLA would recompute these for the chain, and must not be made to store their results."""
+        found = set(chain)
         atoms = [atom for index in chain for atom in self.eqns[index].invars]
-        while atoms:
-            index = self._writer_of(atoms.pop())
-            if index is None or index in chain or self._name(index) not in _VIEWS:
+        while atoms and len(found) < MOST_STEPS:
+            atom = atoms.pop()
+            if atom is total or (index := self._writer_of(atom)) is None or index in found:
                 continue
-            eqn = self.eqns[index]
-            source, result = eqn.invars[0].aval, eqn.outvars[0].aval
-            widens = source.dtype in FLOATS and source.dtype.itemsize <= result.dtype.itemsize
-            if not obstacle(eqn) and (widens or not isinstance(eqn.invars[0], Var)):
+            is_fleeting = self._is_element_wise(index, total) and not self._is_stored(atom)
+            if is_fleeting or self._is_view(index):
                 found.add(index)
-                atoms += eqn.invars
+                atoms += self.eqns[index].invars
         return sorted(found)
 
     def _is_stored(self, var: Any) -> bool:
@@ -116,9 +127,10 @@ class Graph:
         ):
             return False
         inputs = self.inputs_of(epilogue, total)
-        if any(x.aval.dtype not in FLOATS for x in inputs):
+        whole = sum(x.aval.shape == total.aval.shape for x in inputs)
+        if whole > _MOST_WHOLE_INPUTS or any(x.aval.dtype not in FLOATS for x in inputs):
             return False
-        return self._is_stored(result) or any(x.aval.shape == total.aval.shape for x in inputs)
+        return whole > 0 or self._is_stored(result)
 
     def inputs_of(self, epilogue: Sequence[int], total: Any) -> list[Any]:
         read = (x for index in epilogue for x in self.eqns[index].invars if isinstance(x, Var))
@@ -141,8 +153,8 @@ class Graph:
             total = transpose.outvars[0]
             order = tuple(order[axis] for axis in transpose.params["permutation"])
         plain = Region((a, b), Contraction(a_labels, b_labels, order), total, members, [])
-        for chain in reversed(list(self._chains(dot, total))):
-            epilogue = sorted([*self._feeders(chain), *chain])
+        for chain in reversed(list(self._chains(total))):
+            epilogue = self._with_feeders(chain, total)
             if self._saves_traffic(chain, epilogue, total):
                 yield plain._replace(members=members + chain, epilogue=epilogue)
         yield plain
