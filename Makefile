@@ -19,7 +19,7 @@ endif
 comma := ,
 python := $(VENV)/bin/python
 installed := $(VENV)/installed-$(EXTRA)
-native_sources := $(shell find ffi jax_nuvec/kernels -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+native_sources := $(shell find ffi jax_nuvec/kernels tests/emulation -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint install
 

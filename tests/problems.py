@@ -1,8 +1,9 @@
 """Problems and plans below the public interface, for tests that must pick the kernel themselves."""
 
+import emulation
 import jax
 import numpy as np
-from checks import F32_SUM, TF32_SUM, assert_close, bf16, f16, f32, widened
+from checks import F32_SUM, ON_GPU, TF32_SUM, assert_close, bf16, f16, f32, widened
 from hypothesis import strategies as st
 
 from jax_nuvec.codegen.gemm import gemm_program
@@ -97,6 +98,8 @@ def run(problem, program, buffers):
     result = jax.ShapeDtypeStruct(
         (elements(problem, problem.result),), DTYPES[problem.result.dtype]
     )
+    if not ON_GPU:
+        return view(*emulation.run_program(program, buffers, [result]), problem, problem.result)
     call = jax.jit(lambda *operands: run_program(GEMM_TARGET, program, operands, result))
     return view(np.asarray(call(*buffers)), problem, problem.result)
 

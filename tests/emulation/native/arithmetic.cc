@@ -1,0 +1,50 @@
+// Conversions, and the maths that C's library lacks.
+#include <math.h>
+
+#include "instructions.h"
+
+namespace emulator {
+namespace {
+
+constexpr u32 kNan16 = 0x7fff;
+
+// Without hardware for it, widening is a slow call.
+const struct WidenedHalves {
+  f32 values[1 << 16];
+
+  WidenedHalves() {
+    for (u32 bits = 0; bits < 1 << 16; ++bits)
+      values[bits] = __builtin_bit_cast(_Float16, u16(bits));
+  }
+} widened_halves;
+
+}  // namespace
+
+f32 from_f16(u16 bits) { return widened_halves.values[bits]; }
+
+u32 to_f16(f32 x) { return x != x ? kNan16 : __builtin_bit_cast(u16, _Float16(x)); }
+
+u32 to_bf16(f32 x) {
+  const u32 bits = __builtin_bit_cast(u32, x);
+  return x != x ? kNan16 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+u32 to_tf32_ties_away(f32 x) {
+  return (x != x ? 0x7fffffff : __builtin_bit_cast(u32, x) + 0x1000) & ~0x1fff;
+}
+
+// Up to two ulps off, as the GPU's approximate instructions may be.
+f32 inexact(f32 x) { return isnormal(x) && x != 1 ? x * (1 - 0x1p-23f) : x; }
+
+f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+f32 max_or_nan(f32 x, f32 y) { return x != x || x > y || (x == y && signbit(y)) ? x : y; }
+
+f32 inverse_erf(f32 y) {
+  if (!(fabsf(y) < 1) || y == 0) return y == 0 ? y : fabsf(y) == 1 ? y * INFINITY : NAN;
+  double x = 0;
+  for (int i = 0; i < 50; ++i) x -= (erf(x) - y) / (M_2_SQRTPI * exp(-x * x));
+  return x;
+}
+
+}  // namespace emulator
