@@ -8,7 +8,8 @@ It is as unkind as a GPU may be:
 - A warp runs as far as it can before another starts.
 - Results, the workspace and shared memory start as NaN, and local variables as garbage.
 - An asynchronous load fills its target with NaN at once, and delivers only when it is waited for.
-  wgmma and TMA stores read their shared memory only when they are waited for.
+  TMA stores and wgmma take effect only then too, and wgmma reads NaN where its operands changed
+  while it was in flight.
 - `KernelError` reports an access that is out of bounds or misaligned, a write to an operand, a read
   of an earlier kernel's results before griddepcontrol.wait, a block that ends with work in flight,
   a deadlock, and a launch or a tensor map that the driver would refuse.

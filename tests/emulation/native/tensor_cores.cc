@@ -93,42 +93,49 @@ struct WgmmaShare {
   Registers d, a;
 };
 
+// Sixteen bytes of an operand, and what they held when the wgmma started.
+struct Piece {
+  const char* place;
+  char at_start[16];
+};
+
 struct Wgmma {
   WgmmaForm form;
   f32* sums[kWarp];
-  Fragment a[kWarp];
+  Fragment a_registers[kWarp];
+  Piece a[2 * kRows], b[2 * kMostColumns];
 };
 
 InFlight<Wgmma> wgmmas[kMostBlocks * kMostThreads / kWarp];
 
-template <int LINES>
-void read_shared(Format format, u64 descriptor, bool transposed, int first_line, int lines,
-                 Values<LINES>& values) {
+// A line's two halves of K follow each other; if transposed, all of K for eight lines do.
+void locate(u64 descriptor, bool transposed, u32 first_line, u32 lines, Piece* pieces) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) << 4; };
   const u32 start = field(0), panel_bytes = field(16), eight_rows = field(32);
   if (descriptor >> 62 == 0 || descriptor >> 49 & 7)
     fail("a descriptor with a base offset, or without a swizzle, is not emulated");
   const u32 row_bytes = 256 >> (descriptor >> 62);
-  const int run = depth_of(format) / 2;
-  const auto piece = [&](u32 row, u32 along) {
-    const u32 address = start + row / 8 * eight_rows + row % 8 * row_bytes + along;
-    return in_own_block(self->rank << kRankShift | swizzled(address, row_bytes), 16, 16);
-  };
-  if (transposed) {
-    for (int line = 0; line < lines; line += run) {
-      const u32 along = (first_line + line) * 2;
-      const u32 offset = along / row_bytes * panel_bytes + along % row_bytes;
-      for (int k = 0; k < 2 * run; ++k) {
-        const char* const words = piece(k, offset);
-        for (int i = 0; i < run; ++i) values[k][line + i] = decode(format, words, i);
-      }
-    }
-  } else {
-    for (int line = 0; line < lines; ++line)
-      for (int half = 0; half < 2; ++half) {
-        const char* const words = piece(first_line + line, half * 16);
-        for (int i = 0; i < run; ++i) values[half * run + i][line] = decode(format, words, i);
-      }
+  for (u32 i = 0; i < 2 * lines; ++i) {
+    const u32 row = transposed ? i % 16 : first_line + i / 2;
+    const u32 along = transposed ? first_line * 2 + i / 16 * 16 : i % 2 * 16;
+    const u32 address = start + along / row_bytes * panel_bytes + row / 8 * eight_rows +
+                        row % 8 * row_bytes + along % row_bytes;
+    pieces[i].place = in_own_block(self->rank << kRankShift | swizzled(address, row_bytes), 16, 16);
+    memcpy(pieces[i].at_start, pieces[i].place, 16);
+  }
+}
+
+// A GPU reads at any time until the wait, so whatever has changed meanwhile is NaN.
+template <int LINES>
+void read_pieces(Format format, const Piece* pieces, bool transposed, int lines,
+                 Values<LINES>& values) {
+  static constexpr u32 kSpoiled[] = {~0u, ~0u, ~0u, ~0u};
+  const int run = depth_of(format) / 2, spacing = transposed ? 1 : LINES;
+  for (int i = 0; i < 2 * lines; ++i) {
+    const bool has_changed = memcmp(pieces[i].place, pieces[i].at_start, 16) != 0;
+    const void* const words = has_changed ? static_cast<const void*>(kSpoiled) : pieces[i].place;
+    f32* const first = transposed ? &values[i % 16][i / 16 * 8] : &values[i % 2 * run][i / 2];
+    for (int j = 0; j < run; ++j) first[j * spacing] = decode(format, words, j);
   }
 }
 
@@ -138,11 +145,12 @@ void finish_wgmma(const Wgmma& wgmma) {
   // The padding keeps the rows from competing for cache lines.
   static Values<kMostColumns + 16> b;
   if (form.a_in_registers) {
-    for (u32 lane = 0; lane < kWarp; ++lane) spread_a(form.format, wgmma.a[lane], lane, a);
+    for (u32 lane = 0; lane < kWarp; ++lane)
+      spread_a(form.format, wgmma.a_registers[lane], lane, a);
   } else {
-    read_shared(form.format, form.a, form.a_transposed, self->index / kWarp % 4 * kRows, kRows, a);
+    read_pieces(form.format, wgmma.a, form.a_transposed, kRows, a);
   }
-  read_shared(form.format, form.b, form.b_transposed, 0, form.columns, b);
+  read_pieces(form.format, wgmma.b, form.b_transposed, form.columns, b);
   multiply(a, b, form.columns, depth_of(form.format), [&](int lane, int i, f32 sum) {
     f32& total = wgmma.sums[lane][i];
     total = (form.accumulates ? total : 0) + form.sign * sum;
@@ -156,8 +164,12 @@ void queue_wgmma(void* const* shares, u32) {
     const WgmmaShare& share = *static_cast<WgmmaShare*>(shares[lane]);
     if (share.form != wgmma.form) fail("the lanes of a wgmma disagree on its operands");
     wgmma.sums[lane] = static_cast<f32*>(*share.d.begin());
-    for (u32 i = 0; i < share.a.size(); ++i) wgmma.a[lane][i] = word_of(share.a, i);
+    for (u32 i = 0; i < share.a.size(); ++i) wgmma.a_registers[lane][i] = word_of(share.a, i);
   }
+  const WgmmaForm& form = wgmma.form;
+  if (!form.a_in_registers)
+    locate(form.a, form.a_transposed, self->index / kWarp % 4 * kRows, kRows, wgmma.a);
+  locate(form.b, form.b_transposed, 0, form.columns, wgmma.b);
 }
 
 void issue_wgmma(int k, WgmmaShare own) {
@@ -165,6 +177,8 @@ void issue_wgmma(int k, WgmmaShare own) {
   if (k != depth_of(own.form.format) || n % 8 || n > kMostColumns || int(own.d.size()) != n / 2 ||
       own.a.size() != (own.form.a_in_registers ? 4 : 0))
     fail("no wgmma has n = %d, k = %d and these registers", n, k);
+  if (own.form.format == Format::tf32 && (own.form.a_transposed || own.form.b_transposed))
+    fail("wgmma cannot transpose TF32");
   if (self->index / 128 >= launch.threads / 128) fail("wgmma needs a whole warpgroup");
   for (int i = 0; self->lane == 0 && i < n / 2; ++i)
     if (own.d.begin()[i] != static_cast<f32*>(*own.d.begin()) + i)
