@@ -138,12 +138,10 @@ def samples(name):
 
 
 @pytest.fixture(scope="module")
-def on_host(tmp_path_factory):
+def on_host():
     keys = [*((name, False) for name in CASES), *((name, True) for name in APPROXIMATED)]
     texts = [cuda_expression(translation_of(name).formula, approximate=x) for name, x in keys]
-    functions = dict(
-        zip(keys, compile_expressions(texts, tmp_path_factory.mktemp("host")), strict=True)
-    )
+    functions = dict(zip(keys, compile_expressions(texts), strict=True))
 
     def run(name, operands, dtype):
         # The formula numbers its inputs in the order in which it meets them.
