@@ -1,0 +1,57 @@
+"""The `emulated` fixture, and marks for tests that run kernels with or without a GPU."""
+
+import functools
+import os
+import sys
+from unittest import mock
+
+import jax
+import pytest
+import simulation
+from checks import ON_GPU
+
+from emulation import run_program
+from jax_nuvec.primitives import lowering
+from jax_nuvec.runtime import custom_call
+
+EVERYTHING_VARIABLE = "NUVEC_EMULATE_ALL"
+
+needs_emulator = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
+runs_kernels = pytest.mark.gpu if ON_GPU else needs_emulator
+slow_to_emulate = pytest.mark.skipif(
+    not (ON_GPU or os.environ.get(EVERYTHING_VARIABLE)),
+    reason=f"needs a GPU, or {EVERYTHING_VARIABLE}=1",
+)
+
+# Part of jit's cache key, so that emulated and simulated calls never share an executable.
+_is_emulated = jax.make_user_context(default_value=False)
+
+
+def _call_emulator(target, program, operands, results):
+    """Has the signature of `custom_call.run_program`, for one result or several."""
+    types, structure = jax.tree.flatten(results)
+    written = jax.pure_callback(
+        lambda *arrays: run_program(program, arrays, types), types, *operands
+    )
+    return structure.unflatten(written)
+
+
+def on_emulator(function):
+    """`function`, with the emulator in place of any custom call that it traces."""
+
+    @functools.wraps(function)
+    def traced(*args, **kwargs):
+        with mock.patch.object(custom_call, "run_program", _call_emulator):
+            return function(*args, **kwargs)
+
+    return traced
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Products on a CPU device run their real kernels, and not the simulation's plain JAX."""
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux")
+    monkeypatch.setattr(simulation, "run_plan", on_emulator(lowering.run_plan))
+    with _is_emulated(True):
+        yield
