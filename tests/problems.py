@@ -1,5 +1,7 @@
 """Problems and plans below the public interface, for tests that must pick the kernel themselves."""
 
+from dataclasses import replace
+
 import emulation
 import jax
 import numpy as np
@@ -104,7 +106,20 @@ def run(problem, program, buffers):
     return view(np.asarray(call(*buffers)), problem, problem.result)
 
 
+def without_repair(program):
+    steps = (step for step in program.steps if step.kernel.name != "nuvec_repair")
+    return replace(program, steps=tuple(steps))
+
+
 def assert_plan_is_right(problem, plan, device, rng):
+    program = gemm_program(plan, device)
+    assert_program_is_right(problem, plan, program, rng)
+    if not ON_GPU and plan.choice.method.is_guarded:
+        # The emulator shows a fault as NaN, which the guard would quietly repair.
+        assert_program_is_right(problem, plan, without_repair(program), rng)
+
+
+def assert_program_is_right(problem, plan, program, rng):
     buffers = random_buffers(rng, problem)
     matrices = problem.a, problem.b, *problem.inputs
     a, b, *inputs = (
@@ -113,4 +128,4 @@ def assert_plan_is_right(problem, plan, device, rng):
     expected = a @ b.swapaxes(-1, -2) + sum(inputs)
     magnitude = abs(a) @ abs(b).swapaxes(-1, -2) + sum(map(abs, inputs))
     tolerance = TF32_SUM if plan.choice.method is Method.TF32 else F32_SUM
-    assert_close(run(problem, gemm_program(plan, device), buffers), expected, magnitude, tolerance)
+    assert_close(run(problem, program, buffers), expected, magnitude, tolerance)
