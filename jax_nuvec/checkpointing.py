@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.extend.core import Primitive, primitives
 
+from jax_nuvec.primitives.compound import compound_p
 from jax_nuvec.primitives.product import product_p
 
 
@@ -16,7 +17,7 @@ def checkpoint_policy(policy: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     def adapted(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-        if primitive is not product_p:
+        if primitive not in (product_p, compound_p):
             return policy(primitive, *operands, **params)
         product = params["product"]
         return policy(

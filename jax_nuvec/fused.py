@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nuvec.arguments import Sharding, align, as_array, describe, promote
+from jax_nuvec.primitives.compound import multiply_gated
 from jax_nuvec.primitives.epilogue import Epilogue, vary_like, widened
 from jax_nuvec.primitives.parameters import Product, sum_dtype
 from jax_nuvec.primitives.product import multiply, shard_like_result
@@ -73,7 +74,7 @@ def _gemm_epilogue(names: tuple[str, ...], wide: np.dtype) -> Epilogue:
         return Epilogue()
     scalars = [jax.ShapeDtypeStruct((), wide)] * (1 + len(names))
     traced = jax.make_jaxpr(functools.partial(apply, for_derivatives=False))(*scalars)
-    return Epilogue(Translation(traced).formula, apply)
+    return Epilogue(Translation(traced).formulas[0], apply)
 
 
 def _broadcast_shape(function: str, name: str, x: jax.Array, shape: Sequence[int]) -> Sequence[int]:
@@ -138,45 +139,47 @@ def _prepare(
 def _fuse(
     function: str,
     product: Product,
-    a: jax.Array,
-    b: jax.Array,
+    factors: Sequence[jax.Array],
     epilogue: Callable[..., Any],
     operands: Sequence[jax.Array],
     dtype: DTypeLike | None,
 ) -> jax.Array:
-    """Without a `dtype`, the result has the one that it would have unfused."""
+    """`factors` are `a` and one or two weights, each of which gives the epilogue a sum.
+
+    Without a `dtype`, the result has the one that it would have unfused.
+    """
     rank = len(product.contraction.result)
     operands = [shard_like_result(x, product.out_sharding, rank) for x in operands]
-    a, b = vary_like([a, b], *operands)
-    bare = product.bare(sum_dtype(a.dtype, b.dtype))
-    (total_type,) = jax.make_jaxpr(functools.partial(multiply, bare))(a, b).out_avals
+    a, *weights = vary_like(factors, *operands)
+    bare = product.bare(sum_dtype(*(x.dtype for x in factors)))
+    sum_types = jax.make_jaxpr(lambda: [multiply(bare, a, b) for b in weights])().out_avals
 
-    def apply(total: jax.Array, *values: jax.Array) -> jax.Array:
-        result = epilogue(total, *values)
-        return as_array(function, "the epilogue's result", result)
+    def apply(*arguments: jax.Array) -> jax.Array:
+        return as_array(function, "the epilogue's result", epilogue(*arguments))
 
     weak_type = False
     if dtype is None:
-        unfused = total_type.update(dtype=product.dtype, weak_type=product.weak_type)
-        (result_type,) = jax.make_jaxpr(apply)(unfused, *operands).out_avals
+        unfused = (x.update(dtype=product.dtype, weak_type=product.weak_type) for x in sum_types)
+        (result_type,) = jax.make_jaxpr(apply)(*unfused, *operands).out_avals
         dtype, weak_type = result_type.dtype, result_type.weak_type
     dtype = jax.dtypes.canonicalize_dtype(dtype)
 
-    def apply_widely(total: jax.Array, *values: jax.Array) -> jax.Array:
-        return apply(total, *(x.astype(widened(x.dtype)) for x in values)).astype(dtype)
+    def apply_widely(*arguments: jax.Array) -> jax.Array:
+        return apply(*(x.astype(widened(x.dtype)) for x in arguments)).astype(dtype)
 
     if bare.dtype != jnp.float32:
-        return apply_widely(multiply(bare, a, b), *operands)
-    traced = jax.make_jaxpr(apply_widely)(total_type, *operands)
+        return apply_widely(*(multiply(bare, a, b) for b in weights), *operands)
+    traced = jax.make_jaxpr(apply_widely)(*sum_types, *operands)
     try:
-        translation = Translation(traced)
+        translation = Translation(traced, len(weights))
         if dtype not in FLOATS:
             raise Untranslatable(f"no kernel writes {dtype}")
         fused = replace(bare, dtype=dtype, weak_type=weak_type, epilogue=translation.epilogue)
     except Untranslatable as reason:
-        total = multiply(replace(bare, why_unfused=str(reason)), a, b)
-        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, total, *operands)[0]
-    return multiply(fused, a, b, *translation.inputs(*operands))
+        sums = [multiply(replace(bare, why_unfused=str(reason)), a, b) for b in weights]
+        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *sums, *operands)[0]
+    bind = multiply if len(weights) == 1 else multiply_gated
+    return bind(fused, a, *weights, *translation.inputs(*operands))
 
 
 def _require_function(function: str, name: str, value: Any) -> None:
@@ -204,9 +207,8 @@ def fused_matmul(
     name, dtype = "fused_matmul", preferred_element_type
     _require_function(name, "epilogue", epilogue)
     arrays = [as_array(name, f"operands[{i}]", x) for i, x in enumerate(operands)]
-    return _fuse(
-        name, *_prepare(name, a, b, precision, dtype, out_sharding), epilogue, arrays, dtype
-    )
+    product, a, b = _prepare(name, a, b, precision, dtype, out_sharding)
+    return _fuse(name, product, [a, b], epilogue, arrays, dtype)
 
 
 def linear(
@@ -232,7 +234,7 @@ def linear(
         total = sum(addends, start=total)
         return total if activation is None else activation(total)
 
-    return _fuse(name, product, x, w, epilogue, biases, dtype)
+    return _fuse(name, product, [x, w], epilogue, biases, dtype)
 
 
 def gated_linear(
@@ -252,15 +254,12 @@ def gated_linear(
     if w_gate.shape != w_up.shape:
         shapes = f"w_gate has shape {w_gate.shape} and w_up has shape {w_up.shape}"
         raise ValueError(f"{name}: the weights must have one shape; {shapes}")
-    choices = precision, dtype, out_sharding
-    gate, gate_x, w_gate = _prepare(name, x, w_gate, *choices, ("x", "w_gate"))
-    up, x, w_up = _prepare(name, x, w_up, *choices, ("x", "w_up"))
+    if w_gate.dtype != w_up.dtype:
+        w_gate, w_up = (w.astype(jnp.result_type(w_gate, w_up)) for w in (w_gate, w_up))
+    product, x, w_up = _prepare(name, x, w_up, precision, dtype, out_sharding, ("x", "w_up"))
+    w_gate = lax.reshape(w_gate, w_up.shape).astype(w_up.dtype)
 
-    def epilogue(total: jax.Array, gate: jax.Array) -> jax.Array:
-        return activation(gate) * total
+    def epilogue(up: jax.Array, gate: jax.Array) -> jax.Array:
+        return activation(gate) * up
 
-    wide_gate = multiply(gate.bare(sum_dtype(gate_x.dtype, w_gate.dtype)), gate_x, w_gate)
-    if dtype is None:
-        unfused = (jax.ShapeDtypeStruct(wide_gate.shape, y.dtype) for y in (up, gate))
-        dtype = jax.eval_shape(epilogue, *unfused).dtype
-    return _fuse(name, up, x, w_up, epilogue, [wide_gate], dtype)
+    return _fuse(name, product, [x, w_up, w_gate], epilogue, [], dtype)

@@ -110,6 +110,6 @@ def test_small_and_thin_products(target, problem):
 )
 def test_common_activations(target, problem, activation):
     traced = jax.make_jaxpr(lambda total, bias: activation(total + bias))(like(), like())
-    text = cuda_expression(Translation(traced).formula, approximate=problem.a.dtype != "f32")
+    text = cuda_expression(Translation(traced).formulas[0], approximate=problem.a.dtype != "f32")
     plan = choose_plan(replace(problem, epilogue=text), TARGETS[target])
     assert_compiles_cleanly(plan, TARGETS[target])

@@ -140,7 +140,7 @@ def samples(name):
 @pytest.fixture(scope="module")
 def on_host(tmp_path_factory):
     keys = [*((name, False) for name in CASES), *((name, True) for name in APPROXIMATED)]
-    texts = [cuda_expression(translation_of(name).formula, approximate=x) for name, x in keys]
+    texts = [cuda_expression(translation_of(name).formulas[0], approximate=x) for name, x in keys]
     functions = dict(
         zip(keys, compile_expressions(texts, tmp_path_factory.mktemp("host")), strict=True)
     )
@@ -214,7 +214,7 @@ def test_approximations_do_not_show_in_16_bits(run, name, dtype):
 
 def test_every_entry_of_the_table_has_a_case():
     covered = set()
-    for formula in (translation_of(name).formula for name in CASES):
+    for formula in (translation_of(name).formulas[0] for name in CASES):
         types = [CUDA_TYPES[getattr(step, "dtype", f32).name] for step in formula]
         operations = (step for step in formula if isinstance(step, Operation))
         covered |= {(types[step.operands[0]], step.primitive.name) for step in operations}
@@ -225,7 +225,7 @@ def test_every_entry_of_the_table_has_a_case():
 @pytest.mark.parametrize("approximate", [False, True])
 def test_nvrtc_compiles_every_case_without_serialising_wgmma(approximate):
     names = APPROXIMATED if approximate else EXACT | ROUNDED
-    texts = (cuda_expression(translation_of(x).formula, approximate=approximate) for x in names)
+    texts = (cuda_expression(translation_of(x).formulas[0], approximate=approximate) for x in names)
     epilogue = (
         f"[](f32 x0, f32 x1, f32 x2) {{ return {' + '.join(texts)}; }}(sum, sum * 3, sum - 1)"
     )

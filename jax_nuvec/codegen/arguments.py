@@ -44,13 +44,14 @@ def product_frame(
     sizes = problem.m, problem.n, problem.k
     fields, settings = extent(sizes, problem.batch, schedule, problem.part_depth)
     fields = (
-        *matrix_fields(problem.result),
+        *matrix_fields(*problem.results),
         *fields,
         *before_epilogue,
         *matrix_fields(*problem.inputs),
     )
     tiling = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
-    return fields, {**settings, **tiling, "Result": problem.result.dtype}
+    counts = {"SUMS": problem.sums, "RESULTS": len(problem.results)}
+    return fields, {**settings, **tiling, **counts, "Result": problem.result.dtype}
 
 
 def operand_settings(a: Matrix, b: Matrix) -> Settings:

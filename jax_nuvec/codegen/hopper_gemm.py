@@ -26,10 +26,9 @@ def _operand_map(plan: HopperPlan, operand: Matrix, lines: int, sharers: int) ->
     return arguments.tensor_map(operand, plan.problem.batch, box_rows, row_bytes, to_tf32=to_tf32)
 
 
-def _result_map(plan: HopperPlan, placeholder: TensorMap) -> TensorMap:
+def _result_map(plan: HopperPlan, result: Matrix, placeholder: TensorMap) -> TensorMap:
     if not plan.stores_by_tma:
         return placeholder
-    result = plan.problem.result
     rows, width = SLAB_ROWS, plan.chunk_columns
     if not result.is_row_major:
         rows, width = width, rows
@@ -38,7 +37,7 @@ def _result_map(plan: HopperPlan, placeholder: TensorMap) -> TensorMap:
 
 def _wgmma_source(plan: HopperPlan) -> str:
     """wgmma names every accumulator, so it takes generated text for each width."""
-    a, b, count = plan.workspace.a, plan.workspace.b, plan.tile.n // 2
+    a, b, count = plan.workspace.a, plan.workspace.b, plan.width // 2
     if a.dtype == "f32":
         shape, layouts = "k8.f32.tf32.tf32", ""
     else:
@@ -54,7 +53,7 @@ def _wgmma_source(plan: HopperPlan) -> str:
     return f"""
 inline void mma(Accumulators& sums, {a_type} a, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{plan.tile.n}{shape} "
+               "wgmma.mma_async.sync.aligned.m64n{plan.width}{shape} "
                "{{{slots}}}, {a_slots}, %{count}, keep, 1, 1{layouts};}}"
                : {sums} : "l"(b), "r"(int(accumulate)), {a_inputs});
 }}"""
@@ -69,10 +68,10 @@ def _main_loop(plan: HopperPlan) -> str:
 def hopper_gemm(plan: HopperPlan) -> Launch:
     problem, choice, a, b = plan.problem, plan.choice, plan.workspace.a, plan.workspace.b
     a_map = _operand_map(plan, a, plan.a_lines, 1)
-    b_map = _operand_map(plan, b, plan.tile.n, choice.cluster)
+    b_maps = (_operand_map(plan, x, plan.tile.n, choice.cluster) for x in (b, problem.gate) if x)
     guard = arguments.guard_fields(problem, plan.workspace)
     frame, settings = arguments.product_frame(problem, plan.tile, plan.schedule, *guard)
-    maps = a_map, b_map, _result_map(plan, placeholder=a_map)
+    maps = a_map, *b_maps, *(_result_map(plan, x, placeholder=a_map) for x in problem.results)
     fields = *maps, *arguments.matrix_fields(a, b), *frame
     settings |= arguments.operand_settings(a, b)
     settings |= arguments.store_settings(

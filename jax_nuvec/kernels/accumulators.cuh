@@ -5,7 +5,8 @@
 
 constexpr int SLAB_ROWS = 16, ACCUMULATORS = SLAB_ROWS * SLAB_COLUMNS / WARP;
 
-using Accumulators = f32[ACCUMULATORS];
+// A gated product has two SUMS for each result. Its gates follow the others.
+using Accumulators = f32[SUMS * ACCUMULATORS];
 
 inline u32 accumulator_row(int index) { return lane_index() / 4 + index / 2 % 2 * 8; }
 inline u32 accumulator_column(int index) {

@@ -19,7 +19,7 @@ constexpr int TILE_SIZE = TILE_M * TILE_N, TILES_PER_BLOCK = THREADS / K_LANES;
 using TileSums = f32[TILE_M][TILE_N];
 
 struct DirectFrame {
-  Matrix<Result> result;
+  Matrix<Result> results[RESULTS];
   Shape shape;
   Schedule schedule;
   [[no_unique_address]] Epilogue epilogue;
@@ -56,20 +56,28 @@ inline void add_across_k_lanes(TileSums& sums) {
   }
 }
 
-inline void store_tile(const DirectFrame& frame, const Window& window, const TileSums& sums) {
-  Result* const corner =
-      frame.result.address(window.batch, window.rows.first, window.columns.first);
+template <class Value>
+void store_tile(const Matrix<Result>& result, const Window& window, Value value) {
+  Result* const corner = result.address(window.batch, window.rows.first, window.columns.first);
 #pragma unroll
   for (int row = 0; row < TILE_M; ++row)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += RESULT_RUN) {
       Vector<Result, RESULT_RUN> run;
 #pragma unroll
-      for (int i = 0; i < RESULT_RUN; ++i)
-        run.at[i] = narrow<Result>(frame.epilogue(sums[row][column + i], window, row, column + i));
+      for (int i = 0; i < RESULT_RUN; ++i) run.at[i] = narrow<Result>(value(row, column + i));
       if (window.rows.has(row) && window.columns.has(column))
-        store_vector(corner + row * frame.result.row_stride + column, run);
+        store_vector(corner + row * result.row_stride + column, run);
     }
+}
+
+inline void store_results(const DirectFrame& frame, const Window& window, const TileSums& sums) {
+  store_tile(frame.results[0], window, [&](int row, int column) {
+    return frame.epilogue(sums[row][column], window, row, column);
+  });
+  if constexpr (RESULTS > 1)
+    store_tile(frame.results[RESULTS - 1], window,
+               [&](int row, int column) { return sums[row][column]; });
 }
 
 // `sum_share(sums, window)` sets `sums` to this K lane's share.
@@ -84,5 +92,5 @@ void run_direct(const DirectFrame& frame, SumShare sum_share) {
   TileSums sums;
   sum_share(sums, window);
   add_across_k_lanes(sums);
-  if (k_lane() == 0 && ordinal <= last) store_tile(frame, window, sums);
+  if (k_lane() == 0 && ordinal <= last) store_results(frame, window, sums);
 }

@@ -37,5 +37,5 @@ struct EpilogueInput {
   }
 };
 
-// Defines `struct Epilogue`: its inputs, operator()(sum, window, row, column) and prefetch().
+// Defines `struct Epilogue`: its inputs, operator()(sum, window, row, column, gate) and prefetch().
 #include "generated/epilogue.cuh"

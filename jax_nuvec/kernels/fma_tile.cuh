@@ -6,19 +6,24 @@
 
 struct FmaProduct {
   Matrix<const Element> a, b;
-  Matrix<Result> result;
+  Matrix<Result> results[RESULTS];
   Shape shape;
   Schedule schedule;
   [[no_unique_address]] Epilogue epilogue;
 
   void store(f32 sum, const Window& window, u32 row, u32 column) const {
     if (!window.rows.has(row) || !window.columns.has(column)) return;
-    Result& stored =
-        *result.address(window.batch, window.rows.first + row, window.columns.first + column);
-    // A 3xTF32 sum is doubted only if it is not finite, which a linear epilogue preserves. The
-    // others keep their bits, whatever else shares their patch.
-    if (!BATCH_INVARIANT || !is_finite(widen(stored)))
-      stored = narrow<Result>(epilogue(sum, window, row, column));
+    const auto stored = [&](int which) -> Result& {
+      return *results[which].address(window.batch, window.rows.first + row,
+                                     window.columns.first + column);
+    };
+    // A 3xTF32 sum is doubted only if it is not finite, which the first result shows. The others
+    // keep their bits, whatever else shares their patch.
+    Result& first = stored(0);
+    if (!BATCH_INVARIANT || !is_finite(widen(first))) {
+      first = narrow<Result>(epilogue(sum, window, row, column));
+      if constexpr (RESULTS > 1) stored(RESULTS - 1) = narrow<Result>(sum);
+    }
   }
 };
 

@@ -9,9 +9,9 @@
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP;
 
 struct Arguments {
-  tma::Map a_map, b_map, result_map;
+  tma::Map a_map, b_maps[SUMS], result_maps[RESULTS];
   Matrix<const Element> a, b;
-  Matrix<Result> result;
+  Matrix<Result> results[RESULTS];
   Shape shape;
   Schedule schedule;
   [[no_unique_address]] MainLoop main_loop;
@@ -30,13 +30,13 @@ inline Range steps_of(const Arguments& args, const Tile& tile) {
 }
 
 inline void produce(const Arguments& args, Ring ring) {
-  Producer producer = {args.a_map, args.b_map, args.a, args.b, ring};
+  Producer producer = {args.a_map, args.b_maps, args.a, args.b, ring};
   for_each_tile(args, [&](const Tile& tile) { producer.load(tile, steps_of(args, tile)); });
   producer.finish();
 }
 
 inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
-  SlabStore store(&args.result_map, args.result, args.shape, staging + warp * STAGING_BYTES);
+  SlabStore store(args.result_maps, args.results, args.shape, staging + warp * STAGING_BYTES);
   for_each_tile(args, [&](Tile slab) {
     slab.row += warp * SLAB_ROWS;
     args.epilogue.prefetch<SLAB_ROWS>({args.shape, slab});
@@ -56,8 +56,9 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, RESID
   const u32 warp = warp_index();
   if (threadIdx.x == CONSUMER_THREADS) {
     tma::prefetch(args.a_map);
-    tma::prefetch(args.b_map);
-    if constexpr (STORE_BY_TMA) tma::prefetch(args.result_map);
+    for (const tma::Map& map : args.b_maps) tma::prefetch(map);
+    if constexpr (STORE_BY_TMA)
+      for (const tma::Map& map : args.result_maps) tma::prefetch(map);
   }
   ring.init();
   const AfterPreviousKernel ordered;

@@ -49,7 +49,7 @@ inline void multiply(Accumulators (&sums)[SLABS], const Fragments& with_a,
 
 struct Arguments {
   Matrix<const Element> a, b;
-  Matrix<Result> result;
+  Matrix<Result> results[RESULTS];
   Shape shape;
   Schedule schedule;
   [[no_unique_address]] MainLoop main_loop;
@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   accumulate(sums, args, tile, shared_address(memory), top, left);
 
   // The stages are idle now, and serve as the staging buffers.
-  SlabStore store(nullptr, args.result, args.shape, shared_address(memory) + warp * STAGING_BYTES);
+  SlabStore store(nullptr, args.results, args.shape, shared_address(memory) + warp * STAGING_BYTES);
 #pragma unroll
   for (int i = 0; i < SLABS; ++i) {
     const Tile slab = {tile.row + top + i * SLAB_ROWS, tile.column + left, tile.batch};

@@ -75,7 +75,7 @@ struct Ring {
 };
 
 struct Producer {
-  const tma::Map &a_map, &b_map;
+  const tma::Map &a_map, (&b_maps)[SUMS];
   const Matrix<const Element>&a, &b;
   Ring ring;
 
@@ -85,10 +85,13 @@ struct Producer {
 #pragma unroll 1
     for (u32 step = steps.first; step < steps.first + steps.count; ++step, ring.advance()) {
       ring.empty().wait(ring.phase ^ 1);
-      ring.full().arrive_expecting(StagedA::BYTES + StagedB::BYTES);
+      ring.full().arrive_expecting(StagedA::BYTES + SUMS * StagedB::BYTES);
       load_boxes<StagedA, 1>(a_map, a_corner, tile.row, step * TILE_K, ring.a(), ring.full());
-      load_boxes<StagedB, CLUSTER>(b_map, b_corner, tile.column, step * TILE_K, ring.b(),
-                                   ring.full());
+      // Side by side, the two weights of a gated product look like one of twice the width.
+#pragma unroll
+      for (int sum = 0; sum < SUMS; ++sum)
+        load_boxes<StagedB, CLUSTER>(b_maps[sum], b_corner, tile.column, step * TILE_K,
+                                     ring.b() + sum * StagedB::BYTES, ring.full());
     }
   }
 

@@ -2,6 +2,7 @@
 //
 // The last HELD_CHUNKS chunks of a tile wait in registers and leave during the next tile's main
 // loop. The tensor cores restart at once, and the SMs do not all write at the same moment.
+// Any RESULTS after the first are the sums themselves, which a derivative needs.
 #pragma once
 #include "accumulators.cuh"
 #include "epilogue.cuh"
@@ -21,15 +22,17 @@ class SlabStore {
   };
 
  public:
-  SlabStore(const tma::Map* map, const Matrix<Result>& result, const Shape& shape, u32 staging)
-      : map_(map), result_(result), shape_(shape), staging_(staging) {}
+  SlabStore(const tma::Map* maps, const Matrix<Result>* results, const Shape& shape, u32 staging)
+      : maps_(maps), results_(results), shape_(shape), staging_(staging) {}
 
   void accept(const Accumulators& sums, const Epilogue& epilogue, const Tile& slab) {
     flush();
+    if constexpr (RESULTS > 1) save(sums, slab);
     next_ = slab;
     const Window window(shape_, slab);
     const auto result = [&](int i) {
-      return epilogue(sums[i], window, accumulator_row(i), accumulator_column(i));
+      return epilogue(sums[i], window, accumulator_row(i), accumulator_column(i),
+                      sums[(SUMS - 1) * ACCUMULATORS + i]);
     };
 #pragma unroll
     for (int index = 0; index < CHUNKS; ++index) {
@@ -75,6 +78,16 @@ class SlabStore {
     return chunk;
   }
 
+  void save(const Accumulators& sums, const Tile& slab) {
+#pragma unroll
+    for (int index = 0; index < SUMS * CHUNKS; ++index) {
+      if (index % CHUNKS == 0) next_ = slab;
+      const auto sum = [&](int i) { return sums[i]; };
+      stage(round_chunk(sum, index * ACCUMULATORS / CHUNKS), free_buffer());
+      send(1 + index / CHUNKS);
+    }
+  }
+
   static u32 staged_offset(u32 row, u32 column) {
     const u32 element =
         RESULT_TRANSPOSED ? column * STAGED_WIDTH + row : row * STAGED_WIDTH + column;
@@ -109,28 +122,28 @@ class SlabStore {
     }
   }
 
-  void send_by_tma(u32 buffer) const {
+  void send_by_tma(u32 buffer, int which) const {
     shared::publish_to_async_units();
     __syncwarp();
     if (elect_one_lane()) {
-      tma::Corner corner = tma::corner_of(result_, next_.batch);
+      tma::Corner corner = tma::corner_of(results_[which], next_.batch);
       corner.at[RESULT_TRANSPOSED ? 0 : 1] = next_.row;
       corner.at[RESULT_TRANSPOSED ? 1 : 0] = next_.column;
-      tma::store<STREAMS_RESULT>(*map_, corner, buffer);
+      tma::store<STREAMS_RESULT>(maps_[which], corner, buffer);
     }
   }
 
   // Without TMA, neighbouring lanes write neighbouring runs, each as long as alignment allows.
-  void send_by_lanes(u32 buffer) const {
+  void send_by_lanes(u32 buffer, const Matrix<Result>& result) const {
     __syncwarp();
     constexpr int ACROSS = STAGED_WIDTH / RESULT_RUN, STAGED_ROWS = CHUNK_BYTES / STAGED_ROW_BYTES;
     constexpr int LANES_ACROSS = ACROSS < WARP ? ACROSS : WARP, LANES_DOWN = WARP / LANES_ACROSS;
     const Window window(shape_, next_);
     const Span& down = RESULT_TRANSPOSED ? window.columns : window.rows;
     const Span& across = RESULT_TRANSPOSED ? window.rows : window.columns;
-    const i64 stride = RESULT_TRANSPOSED ? result_.column_stride : result_.row_stride;
+    const i64 stride = RESULT_TRANSPOSED ? result.column_stride : result.row_stride;
     const u32 top = lane_index() / LANES_ACROSS, left = lane_index() % LANES_ACROSS * RESULT_RUN;
-    Result* to = result_.address(next_.batch, next_.row, next_.column) + top * stride + left;
+    Result* to = result.address(next_.batch, next_.row, next_.column) + top * stride + left;
 #pragma unroll 4
     for (int turn = 0; turn < STAGED_ROWS / LANES_DOWN; ++turn, to += LANES_DOWN * stride) {
       const u32 row = top + turn * LANES_DOWN;
@@ -149,11 +162,11 @@ class SlabStore {
     return staging_ + buffer_ * CHUNK_BYTES;
   }
 
-  void send() {
+  void send(int which = 0) {
     if constexpr (STORE_BY_TMA) {
-      send_by_tma(staging_ + buffer_ * CHUNK_BYTES);
+      send_by_tma(staging_ + buffer_ * CHUNK_BYTES, which);
     } else {
-      send_by_lanes(staging_ + buffer_ * CHUNK_BYTES);
+      send_by_lanes(staging_ + buffer_ * CHUNK_BYTES, results_[which]);
     }
     __syncwarp();
     buffer_ = (buffer_ + 1) % BUFFERS;
@@ -183,8 +196,8 @@ class SlabStore {
     while (held_count_ > 0) write_held();
   }
 
-  const tma::Map* map_;
-  const Matrix<Result>& result_;
+  const tma::Map* maps_;
+  const Matrix<Result>* results_;
   const Shape& shape_;
   const u32 staging_;
   u32 buffer_ = 0;

@@ -23,7 +23,7 @@ def _multiplying_us(plan: Plan, device: Device) -> float:
         waves * demand.latency_cycles,
     )
     in_l2 = l2_bytes * max(most / Gpu.sm_bytes_per_cycle, average / Gpu.l2_bytes_per_cycle)
-    memory_bytes: float = sum(map(problem.bytes_of, (problem.result, *problem.inputs)))
+    memory_bytes: float = sum(map(problem.bytes_of, (*problem.results, *problem.operands[2:])))
     for operand, reading in zip((problem.a, problem.b), demand.readings, strict=True):
         memory_bytes += problem.bytes_of(operand) * (
             1 + reading.cuts_rows * Gpu.memory_row_bytes / reading.row_bytes

@@ -119,7 +119,7 @@ class DirectPlan(KernelPlan):
         each_store += rate.gapped_store_cycles * (stores > m)
         each_sum = rate.shuffle_cycles * math.log2(self.choice.k_lanes)
         each_sum += rate.input_cycles * len(self.problem.inputs)
-        return m * n * each_sum + stores * each_store
+        return m * n * each_sum + stores * each_store * len(self.problem.results)
 
     def demand(self) -> Demand:
         (m, n, k), problem, rate = self.tile, self.problem, rates.Direct

@@ -70,6 +70,11 @@ class HopperPlan(KernelPlan):
         return ceil_div(self.schedule.total, waves) * self.choice.cluster
 
     @property
+    def width(self) -> int:
+        """Of a wgmma: the tile's, or twice that with a gate."""
+        return self.tile.n * self.problem.sums
+
+    @property
     def consumer_warps(self) -> int:
         return self.tile.m // SLAB_ROWS
 
@@ -94,7 +99,7 @@ class HopperPlan(KernelPlan):
     def spare_registers(self) -> int:
         sets = {Method.F16X3: 3, Method.TF32X3: 2}.get(self.method, 1)
         fragments = self.tile.k if self.a_in_registers else 0
-        used = sets * self.tile.n // 2 + fragments + _ADDRESSING_REGISTERS
+        used = sets * self.width // 2 + fragments + _ADDRESSING_REGISTERS
         return self.registers[1] - used
 
     @property
@@ -115,7 +120,7 @@ class HopperPlan(KernelPlan):
 
     @property
     def stage_bytes(self) -> int:
-        lines = self.a_lines + self.tile.n * (2 if self.method is Method.TF32X3 else 1)
+        lines = self.a_lines + self.width * (2 if self.method is Method.TF32X3 else 1)
         return lines * self.tile.k * self.problem.a.item_bytes
 
     @cached_property
@@ -177,7 +182,7 @@ class HopperPlan(KernelPlan):
 
     def _step_cycles(self) -> tuple[float, float]:
         """How long a step keeps the SM busy, and how long it takes one warpgroup."""
-        (m, n, k), rate = self.tile, rates.Hopper
+        (m, _, k), n, rate = self.tile, self.width, rates.Hopper
         row_bytes, is_tf32x3 = k * self.problem.a.item_bytes, self.method is Method.TF32X3
         products = {
             Method.TF32X3: 3 * rate.tf32x3_slowdown,
@@ -202,6 +207,7 @@ class HopperPlan(KernelPlan):
         if not self.stores_by_tma:
             cycles += rate.lane_store_cycles * (1 + 2 / result.longest_run(2))
         cycles *= 1 + rate.transposed_slowdown * (not result.is_row_major)
+        cycles *= len(self.problem.results)
         cycles += (
             rate.input_cycles * len(self.problem.inputs)
             + rate.guard_cycles * self.method.is_guarded
@@ -227,9 +233,19 @@ class HopperPlan(KernelPlan):
             depth=self.problem.depth * widening,
             readings=(
                 Reading(self.workspace.a, m, step_bytes, by_panels=True),
-                Reading(self.workspace.b, n, step_bytes, b_share, by_panels=True),
+                Reading(
+                    self.workspace.b, n, step_bytes, b_share * self.problem.sums, by_panels=True
+                ),
             ),
         )
+
+
+def _takes_a_gate(plan: HopperPlan) -> bool:
+    """Two staged weights must look like one to wgmma, and neither is copied."""
+    b = plan.problem.b
+    is_one_panel = plan.tile.k * b.item_bytes in (CACHE_LINE // 2, CACHE_LINE)
+    is_in_place = plan.method is Method.NATIVE and plan.workspace.b == b
+    return is_in_place and plan.width <= 256 and (is_one_panel or not b.is_row_major)
 
 
 def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None:
@@ -246,7 +262,7 @@ def build(choice: Choice, problem: Problem, device: Device) -> HopperPlan | None
     plan = HopperPlan(choice, problem, workspace, device)
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.
     launched_with = 65536 // (plan.threads * choice.resident)
-    if choice.tile.n // 2 + 32 > launched_with:
+    if plan.width // 2 + 32 > launched_with or (problem.gate and not _takes_a_gate(plan)):
         return None
     fits = plan.stages >= _FEWEST_STAGES and plan.spare_registers >= 0
     return plan if fits and plan.schedule.total <= LARGEST_NARROW_INDEX else None

@@ -143,6 +143,7 @@ class MmaPlan(KernelPlan):
             / 32
             * (rate.store_cycles + rate.run_cycles / problem.result.longest_run(8))
         )
+        store *= len(problem.results)
         store += rows * columns / 32 * rate.input_cycles * len(problem.inputs)
         waits = rates.Gpu.load_latency / (self.stages - 1)
         lone_step = max(warp_step * rate.lone_slowdown, waits) + rate.step_latency

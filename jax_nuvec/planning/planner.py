@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from jax_nuvec.planning import direct, hopper, mma, tunings
@@ -55,6 +56,8 @@ def build_plan(
     methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
     if choice.kernel not in _KERNELS or choice.method not in methods:
         return None
+    if problem.gate and (choice.kernel != hopper.NAME or choice.swapped or choice.splits > 1):
+        return None
     problem = _oriented(problem, choice.swapped)
     granule = math.lcm(_PART_GRANULE, choice.tile.k)
     depth = round_up(ceil_div(problem.k, choice.splits), granule)
@@ -100,7 +103,7 @@ def _splits_to_try(plan: Plan, device: Device) -> set[int]:
 def candidates(
     problem: Problem, device: Device, constraints: Constraints = _FREE
 ) -> Iterator[Plan]:
-    """Without a forced tile there is always one."""
+    """Without a forced tile or a gate there is always one."""
     build = functools.partial(
         build_plan, problem=problem, device=device, batch_invariant=constraints.batch_invariant
     )
@@ -136,7 +139,7 @@ def ranked_plans(problem: Problem, device: Device, constraints: Constraints = _F
     plans = sorted(
         candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
     )
-    if not plans and constraints.tile:
+    if not plans and constraints.tile and not problem.gate:
         kernel, method, _ = next(_ways(problem, device, constraints))
         sizes = (_KERNELS[kernel] if device.architecture == 90 else mma).legal_sizes(method)
         m, n, k = map(_describe, sizes)
@@ -165,6 +168,18 @@ def shortlist(problem: Problem, device: Device, constraints: Constraints, count:
 @functools.lru_cache(maxsize=1024)
 def choose_plan(problem: Problem, device: Device, constraints: Constraints = _FREE) -> Plan:
     return ranked_plans(problem, device, constraints)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def has_room_for_gate(problem: Problem, device: Device, constraints: Constraints) -> bool:
+    """Whether one kernel is expected to beat two products, of which the first writes the gate."""
+    if not (plans := ranked_plans(problem, device, constraints)):
+        return False
+    sums = replace(problem.result, dtype="f32")
+    first = Problem(problem.batch, problem.a, problem.b, sums, problem.accuracy)
+    second = replace(problem, gate=None, inputs=(sums, *problem.inputs))
+    apart = sum(estimate(choose_plan(x, device, constraints), device) for x in (first, second))
+    return estimate(plans[0], device) <= apart
 
 
 def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Plan | None:

@@ -107,6 +107,24 @@ class Problem:
     inputs: tuple[Matrix, ...] = ()
     part_depth: int = 0
     """If not 0, the last batch axis counts parts of K this deep, and the result is workspace."""
+    gate: Matrix | None = None
+    """A second `b`, laid out alike. Its sum is the epilogue's `x0`, and the inputs follow."""
+    saves_sums: bool = False
+    """Whether the sum, and then the gate's, are further results."""
+
+    @property
+    def sums(self) -> int:
+        return 2 if self.gate else 1
+
+    @property
+    def results(self) -> tuple[Matrix, ...]:
+        count = 1 + self.sums * self.saves_sums
+        return tuple(replace(self.result, buffer=self.result.buffer + i) for i in range(count))
+
+    @property
+    def operands(self) -> tuple[Matrix, ...]:
+        """In the order of their buffers, unless the problem is swapped."""
+        return self.a, self.b, *filter(None, [self.gate]), *self.inputs
 
     @property
     def m(self) -> int:
@@ -136,7 +154,7 @@ class Problem:
 
     @property
     def workspace_buffer(self) -> int:
-        return self.result.buffer + (not self.part_depth)
+        return self.results[-1].buffer + (not self.part_depth)
 
     @property
     def swapped(self) -> Self:

@@ -51,7 +51,8 @@ def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
 
     sizes = "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k)))
     matrices = map(described, (problem.a, problem.b, problem.result, *problem.inputs))
-    return " ".join([sizes, *matrices, problem.accuracy.value, *["invariant"] * batch_invariant])
+    traits = {"gated": problem.gate, "saving": problem.saves_sums, "invariant": batch_invariant}
+    return " ".join([sizes, *matrices, problem.accuracy.value, *filter(traits.get, traits)])
 
 
 def _object(value: Any, name: str) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad, partial_eval
 
+from jax_nuvec.primitives.compound import compound_p, result_and_sums
 from jax_nuvec.primitives.contraction import Contraction, Labels, positions
-from jax_nuvec.primitives.epilogue import Epilogue
+from jax_nuvec.primitives.epilogue import Epilogue, of_chosen, tangent_of
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.product import multiply, product_p
 from jax_nuvec.primitives.translation import Translation, Untranslatable
@@ -28,34 +29,18 @@ def _derived(product: Product, **changes: Any) -> Product:
     """A product that a derivative needs. What was forced for measuring does not reach it."""
     options = replace(product.options, tile=None, split_k=None)
     plain = replace(product, weak_type=False, unfused_dtype=None, why_unfused=None)
-    return replace(plain, options=options, **changes)
+    return replace(plain, options=options, has_gate=False, saves_sums=False, **changes)
 
 
-def _epilogue_of(
-    product: Product, arguments: Sequence[Any], chosen: Sequence[int]
-) -> Callable[..., jax.Array]:
-    """The epilogue as a function of the chosen arguments alone. Argument 0 is the sum."""
-
-    def apply(*values: jax.Array) -> jax.Array:
-        given = dict(zip(chosen, values, strict=True))
-        merged = (given.get(i, x) for i, x in enumerate(arguments))
-        return product.epilogue.apply(*merged).astype(product.dtype)
-
-    return apply
-
-
-def _tangent_of(
-    product: Product, arguments: Sequence[Any], tangents: dict[int, jax.Array]
-) -> jax.Array:
-    at = [arguments[i] for i in tangents]
-    return jax.jvp(_epilogue_of(product, arguments, [*tangents]), at, [*tangents.values()])[1]
+def _rounded_epilogue(product: Product) -> Callable[..., jax.Array]:
+    return lambda *arguments: product.epilogue.apply(*arguments).astype(product.dtype)
 
 
 def _trace_tangent(product: Product, types: Sequence[Any], moving: Sequence[int]) -> ClosedJaxpr:
     """Takes the tangents of the moving arguments, and then all the arguments."""
 
     def tangent(changes: Sequence[jax.Array], arguments: Sequence[jax.Array]) -> jax.Array:
-        return _tangent_of(product, arguments, dict(zip(moving, changes, strict=True)))
+        return tangent_of(_rounded_epilogue(product), arguments, dict(zip(moving, changes, strict=True)))
 
     return jax.make_jaxpr(tangent)([types[i].to_tangent_aval() for i in moving], types)
 
@@ -85,46 +70,79 @@ def _slope(product: Product, total: Any, inputs: Sequence[jax.Array]) -> _Slope 
         return None
     if translation.has_rules:
         return None
-    return _Slope(Epilogue(translation.formula), translation.inputs(None, *inputs))
+    return _Slope(Epilogue(*translation.formulas), translation.inputs(None, *inputs))
+
+
+def _moving_pairs(a: Any, b: Any, da: Any, db: Any) -> list[tuple[Any, Any]]:
+    return [x for x in ((da, b), (a, db)) if not any(isinstance(y, ad.Zero) for y in x)]
+
+
+def _change_of_sum(product: Product, pairs: Sequence[tuple[Any, Any]], dtype: Any) -> Any:
+    linear = _derived(product, epilogue=Epilogue(), dtype=product.tangent_dtype)
+    return functools.reduce(ad.add_jaxvals, (multiply(linear, *x).astype(dtype) for x in pairs))
+
+
+def _like(result: jax.Array, terms: Sequence[jax.Array], *, has_inputs: bool = True) -> Any:
+    """An input may be sharded where the product is not, and the tangent must be like the result."""
+    aval = jax.typeof(result)
+    if aval.sharding.mesh.explicit_axes and has_inputs:
+        terms = [jax.reshard(term, aval.sharding) for term in terms]
+    return functools.reduce(ad.add_jaxvals, terms) if terms else ad.Zero(aval.to_tangent_aval())
+
+
+def _jvp_through_sums(
+    primals: Sequence[Any], tangents: Sequence[Any], *, product: Product
+) -> tuple[list[Any], list[Any]]:
+    """The kernel saves the sums, and XLA differentiates the epilogue there."""
+    count = 1 + product.has_gate
+    (a, *weights), (da, *weight_tangents) = primals[: 1 + count], tangents[: 1 + count]
+    result, *sums = result_and_sums(product, *primals)
+    wide = product.bare(a.dtype).dtype
+    moving = {
+        i: _change_of_sum(product, pairs, sums[i].dtype)
+        for i, (b, db) in enumerate(zip(weights, weight_tangents, strict=True))
+        if (pairs := _moving_pairs(a, b, da, db))
+    }
+    saved = sums if product.saves_sums else []
+    saved_tangents = [_like(x, [moving[i]] if i in moving else []) for i, x in enumerate(saved)]
+    input_tangents = enumerate(tangents[1 + count :], count)
+    moving |= {i: x for i, x in input_tangents if not isinstance(x, ad.Zero)}
+
+    def apply(*arguments: jax.Array) -> jax.Array:
+        widened = (x.astype(wide) for x in arguments[:count])
+        return product.epilogue.apply(*widened, *arguments[count:]).astype(product.dtype)
+
+    # Otherwise a backward pass would keep the epilogue's steps, in f32.
+    kept = apply if product.is_optional else jax.checkpoint(apply, prevent_cse=False)
+    terms = [tangent_of(kept, [*sums, *primals[1 + count :]], moving)] if moving else []
+    return [result, *saved], [_like(result, terms), *saved_tangents]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
     if not jnp.issubdtype(product.dtype, jnp.inexact):
         result = product_p.bind(*primals, product=product)
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, _like(result, [])
     (a, b, *inputs), (da, db, *input_tangents) = primals, tangents
-    pairs = [x for x in ((da, b), (a, db)) if not any(isinstance(y, ad.Zero) for y in x)]
+    pairs = _moving_pairs(a, b, da, db)
     moving = {i: x for i, x in enumerate(input_tangents, 1) if not isinstance(x, ad.Zero)}
     total_type = _sum_type(product, jax.typeof(a), jax.typeof(b))
+    slope = _slope(product, total_type, inputs) if pairs else None
+    in_xla = [*moving, *[0] * (bool(pairs) and slope is None)]
+    types = [total_type, *map(jax.typeof, inputs)]
+    if in_xla and _reads(_trace_tangent(product, types, in_xla), len(in_xla)):
+        (result,), (tangent,) = _jvp_through_sums(primals, tangents, product=product)
+        return result, tangent
 
-    terms = []
-    if pairs and (slope := _slope(product, total_type, inputs)):
+    result, terms = product_p.bind(*primals, product=product), []
+    if slope:
         linear = _derived(product, epilogue=slope.epilogue)
         terms = [multiply(linear, *pair, *slope.inputs) for pair in pairs]
     elif pairs:
-        linear = _derived(product, epilogue=Epilogue(), dtype=product.tangent_dtype)
-        changes = [multiply(linear, *pair).astype(total_type.dtype) for pair in pairs]
-        moving[0] = functools.reduce(ad.add_jaxvals, changes)
-
-    types = [total_type, *map(jax.typeof, inputs)]
-    if moving and _reads(_trace_tangent(product, types, [*moving]), len(moving)):
-        # A kernel writes one result, and it must be the sum.
-        arguments = [multiply(product.bare(a.dtype), a, b), *inputs]
-        at = [arguments[i] for i in moving]
-        apply = _epilogue_of(product, arguments, [*moving])
-        result, tangent = jax.jvp(apply, at, [*moving.values()])
-        terms.append(tangent)
-    else:
-        result = product_p.bind(*primals, product=product)
-        if moving:
-            terms.append(_tangent_of(product, [ad.zeros_like_aval(total_type), *inputs], moving))
-    if not terms:
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    # An input may be sharded where the product is not, and the tangent must be like the result.
-    sharding = jax.typeof(result).sharding
-    if sharding.mesh.explicit_axes and inputs:
-        terms = [jax.reshard(term, sharding) for term in terms]
-    return result, functools.reduce(ad.add_jaxvals, terms)
+        moving[0] = _change_of_sum(product, pairs, total_type.dtype)
+    if moving:
+        arguments = [ad.zeros_like_aval(total_type), *inputs]
+        terms.append(tangent_of(_rounded_epilogue(product), arguments, moving))
+    return result, _like(result, terms, has_inputs=bool(inputs))
 
 
 def _relabelled(x: jax.Array, old: Labels, new: Labels) -> jax.Array | None:
@@ -151,7 +169,7 @@ def _operand_cotangent(
     scales = [x for x in moved if x is not None]
     if slope is None or len(scales) < len(moved):
         zeros = ad.zeros_like_aval(total_type)
-        _, pull_back = jax.vjp(_epilogue_of(product, [zeros, *inputs], [0]), zeros)
+        _, pull_back = jax.vjp(of_chosen(_rounded_epilogue(product), [zeros, *inputs], [0]), zeros)
         cotangent = pull_back(cotangent)[0].astype(product.tangent_dtype)
         slope, scales = _Slope(Epilogue(), []), []
     if is_for_a:
@@ -185,7 +203,7 @@ def _transpose(cotangent: Any, a: Any, b: Any, *inputs: Any, product: Product) -
         bare = product.bare(product.dtype)
         total = jnp.zeros_like(cotangent, bare.dtype) if any(is_linear) else multiply(bare, a, b)
         arguments = [total, *known]
-        apply = _epilogue_of(product, arguments, chosen)
+        apply = of_chosen(_rounded_epilogue(product), arguments, chosen)
         _, pull_back = jax.vjp(apply, *(arguments[i] for i in chosen))
         for i, value in zip(chosen, pull_back(cotangent), strict=True):
             cotangents[1 + i] = value
@@ -193,4 +211,5 @@ def _transpose(cotangent: Any, a: Any, b: Any, *inputs: Any, product: Product) -
 
 
 ad.primitive_jvps[product_p] = _jvp
+ad.primitive_jvps[compound_p] = _jvp_through_sums
 ad.primitive_transposes[product_p] = _transpose

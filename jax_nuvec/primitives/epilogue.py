@@ -1,7 +1,7 @@
 """What a product does to each sum before rounding it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ def vary_like(arrays: Sequence[jax.Array], *others: jax.Array) -> list[jax.Array
     ]
 
 
-def _evaluate(formula: Formula, total: jax.Array, *inputs: jax.Array) -> jax.Array:
+def evaluate(formula: Formula, total: jax.Array, *inputs: jax.Array) -> jax.Array:
     dtype = widened(total.dtype)
     arguments = jnp.broadcast_arrays(*vary_like([x.astype(dtype) for x in (total, *inputs)]))
     values: list[jax.Array] = []
@@ -42,6 +42,46 @@ def _evaluate(formula: Formula, total: jax.Array, *inputs: jax.Array) -> jax.Arr
             else:
                 values.append(step.primitive.bind(*operands, **params))
     return values[-1]
+
+
+def mapped(definition: Callable[..., Any], are_mapped: Sequence[bool]) -> Callable[..., Any]:
+    """With one more leading axis, of size 1 in the arguments that are not mapped."""
+
+    def apply(*arguments: jax.Array) -> Any:
+        pairs = zip(arguments, are_mapped, strict=True)
+        given = (x if is_mapped else x.squeeze(0) for x, is_mapped in pairs)
+        return jax.vmap(definition, [0 if x else None for x in are_mapped])(*given)
+
+    return apply
+
+
+def to_front(x: jax.Array, axis: int | None) -> jax.Array:
+    """An argument as `mapped` takes it."""
+    return lax.expand_dims(x, [0]) if axis is None else jnp.moveaxis(x, axis, 0)
+
+
+def of_chosen(
+    function: Callable[..., Any], arguments: Sequence[Any], chosen: Sequence[int]
+) -> Callable[..., Any]:
+    """The function of the arguments at these places alone."""
+
+    def apply(*values: jax.Array) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return function(*(given.get(i, x) for i, x in enumerate(arguments)))
+
+    return apply
+
+
+def tangent_of(
+    function: Callable[..., Any], arguments: Sequence[Any], tangents: dict[int, jax.Array]
+) -> Any:
+    at = [arguments[i] for i in tangents]
+    return jax.jvp(of_chosen(function, arguments, [*tangents]), at, [*tangents.values()])[1]
+
+
+def primitives_of(*formulas: Formula) -> tuple[str, ...]:
+    steps = (step for formula in formulas for step in formula if isinstance(step, Operation))
+    return tuple(dict.fromkeys(step.primitive.name for step in steps))
 
 
 class Epilogue(NamedTuple):
@@ -62,22 +102,12 @@ class Epilogue(NamedTuple):
 
     @property
     def primitives(self) -> tuple[str, ...]:
-        steps = (step for step in self.formula if isinstance(step, Operation))
-        return tuple(dict.fromkeys(step.primitive.name for step in steps))
+        return primitives_of(self.formula)
 
     def apply(self, total: jax.Array, *inputs: jax.Array) -> jax.Array:
         if self.definition:
             return self.definition(total, *inputs)
-        return total if self.formula == IDENTITY else _evaluate(self.formula, total, *inputs)
+        return total if self.formula == IDENTITY else evaluate(self.formula, total, *inputs)
 
     def mapped(self, are_mapped: Sequence[bool]) -> "Epilogue":
-        """With one more leading axis, of size 1 in the sum or the inputs that are not mapped."""
-        if (definition := self.definition) is None:
-            return self
-
-        def apply(*arguments: jax.Array) -> jax.Array:
-            pairs = zip(arguments, are_mapped, strict=True)
-            given = (x if is_mapped else x.squeeze(0) for x, is_mapped in pairs)
-            return jax.vmap(definition, [0 if x else None for x in are_mapped])(*given)
-
-        return Epilogue(self.formula, apply)
+        return Epilogue(self.formula, self.definition and mapped(self.definition, are_mapped))

@@ -48,6 +48,10 @@ class Product:
     """Why XLA applies an epilogue that the caller asked to fuse."""
     is_optional: bool = False
     """Whether it stands for a `lax.dot_general`, to which it returns where no kernel gains."""
+    has_gate: bool = False
+    """Whether the epilogue's first input is the product of `a` with one more operand like `b`."""
+    saves_sums: bool = False
+    """Whether the sum, and then the gate's, follow the result, in its dtype."""
 
     @property
     def tangent_dtype(self) -> np.dtype:
@@ -64,9 +68,8 @@ class Product:
         """Gives the sum as an epilogue in XLA takes it."""
         narrow = self.tangent_dtype
         dtype = narrow if self.is_optional else sum_dtype(operand_dtype, self.dtype)
-        return replace(
-            self, epilogue=Epilogue(), dtype=dtype, unfused_dtype=narrow, weak_type=False
-        )
+        alone = replace(self, epilogue=Epilogue(), has_gate=False, saves_sums=False)
+        return replace(alone, dtype=dtype, unfused_dtype=narrow, weak_type=False)
 
     def __str__(self) -> str:
         a, b, result = ("".join(chr(ord("a") + i) for i in labels) for labels in self.contraction)

@@ -1,4 +1,4 @@
-"""Translates the jaxpr of an element-wise function into an epilogue.
+"""Translates the jaxpr of an element-wise function into formulas.
 
 Work that does not depend on the sum, and that no kernel can do, is left to XLA: its result becomes
 an input.
@@ -7,7 +7,7 @@ an input.
 # JAX annotates a variable's aval with a base class that has no shape or dtype.
 # mypy: disable-error-code="attr-defined"
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -119,18 +119,20 @@ class _Leaf(NamedTuple):
 
 
 class _Walk:
-    """Goes from a jaxpr's result back to its sum and inputs, and lists the steps between."""
+    """Goes from a jaxpr's results back to its sums and inputs, and lists the steps between."""
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, sums: int) -> None:
         self.top = _Scope(jaxpr)
-        self.total = self.top.jaxpr.invars[0]
-        self.wide = widened(self.total.aval.dtype)
+        arguments = self.top.jaxpr.invars
+        self.sums = {var: position for position, var in enumerate(arguments[:sums])}
+        self.first_input = max(sums, 1)
+        self.wide = widened(arguments[0].aval.dtype) if sums else FLOATS[-1]
         self.steps: dict[Step, int] = {}
         self.leaves: list[_Leaf] = []
         self.absorbed: set[Var] = set()
         self.has_rules = False
         self._visited: dict[tuple[_Scope, Var, Axes], int] = {}
-        self._dependent = {self.total}
+        self._dependent = set(self.sums or arguments)
         for eqn in jaxpr.eqns:
             if any(isinstance(x, Var) and x in self._dependent for x in eqn.invars):
                 self._dependent.update(eqn.outvars)
@@ -155,8 +157,8 @@ class _Walk:
             raise Untranslatable(f"no kernel reads {dtype}")
         if len(self.leaves) == MOST_INPUTS:
             raise Untranslatable(f"it reads more than {MOST_INPUTS} arrays")
+        index = self._add(Argument(self.first_input + len(self.leaves)))
         self.leaves.append(leaf)
-        index = self._add(Argument(len(self.leaves)))
         return self._convert(index, dtype) if dtype == np.bool_ else index
 
     def _absorbs(self, eqn: JaxprEqn) -> bool:
@@ -179,8 +181,8 @@ class _Walk:
         return self._visited[key]
 
     def _translate(self, scope: _Scope, var: Var, axes: Axes, depth: int) -> int:
-        if var is self.total and scope is self.top:
-            return self._add(Argument(0))
+        if var in self.sums and scope is self.top:
+            return self._add(Argument(self.sums[var]))
         if scope.caller and var in scope.jaxpr.invars:
             outer, call = scope.caller
             return self.visit(outer, call.invars[scope.jaxpr.invars.index(var)], axes, depth)
@@ -228,62 +230,78 @@ def sub_jaxpr(
     return partial_eval.dce_jaxpr(whole, True, instantiate=True)[0]
 
 
-class Translation:
-    """Of a jaxpr whose first argument is the sum. Raises `Untranslatable`."""
+def _unrounded(steps: Sequence[Step], last: int, dtype: np.dtype) -> int:
+    """The step before a last rounding, which the store does anyway."""
+    step, rounding = steps[last], (lax.convert_element_type_p, (("new_dtype", dtype),))
+    if not isinstance(step, Operation) or (step.primitive, step.params) != rounding:
+        return last
+    source = steps[step.operands[0]]
+    return step.operands[0] if isinstance(source, Argument) or source.dtype == step.dtype else last
 
-    def __init__(self, closed: ClosedJaxpr) -> None:
+
+class Translation:
+    """Of a jaxpr whose first arguments are a product's `sums`. Raises `Untranslatable`.
+
+    Without a sum, no work on any argument is left to XLA.
+    """
+
+    def __init__(self, closed: ClosedJaxpr, sums: int = 1) -> None:
         if closed.effects:
             raise Untranslatable("it has side effects")
-        self._closed, self._walk = closed, _Walk(closed)
-        walk, (result,) = self._walk, closed.jaxpr.outvars
-        last = walk.visit(walk.top, result, _long_axes(result.aval.shape))
-        if result.aval.shape != walk.total.aval.shape:
-            raise Untranslatable(f"it changes the shape to {result.aval.shape}")
+        self._closed, self._walk = closed, _Walk(closed, sums)
+        walk, results = self._walk, closed.jaxpr.outvars
+        lasts = [walk.visit(walk.top, x, _long_axes(x.aval.shape)) for x in results]
+        self.shape = next(iter(walk.sums or results)).aval.shape
+        if others := [x.aval.shape for x in results if x.aval.shape != self.shape]:
+            raise Untranslatable(f"it changes the shape to {others[0]}")
         steps = list(walk.steps)
-        # The store rounds the result.
-        rounding = lax.convert_element_type_p, (("new_dtype", result.aval.dtype),)
-        if isinstance(step := steps[last], Operation) and (step.primitive, step.params) == rounding:
-            source = steps[step.operands[0]]
-            if isinstance(source, Argument) or source.dtype == step.dtype:
-                last = step.operands[0]
-        self.formula = _steps_behind(steps, last)
+        self.formulas = tuple(
+            _steps_behind(steps, _unrounded(steps, last, x.aval.dtype))
+            for last, x in zip(lasts, results, strict=True)
+        )
         self.has_rules = walk.has_rules
-        """Whether its derivatives can differ from the formula's."""
+        """Whether its derivatives can differ from the formulas'."""
 
     @property
     def epilogue(self) -> Epilogue:
+        (formula,), definition = self.formulas, self.definition
+        return Epilogue(formula, definition and (lambda *arguments: definition(*arguments)[0]))
+
+    @property
+    def definition(self) -> Callable[..., list[jax.Array]] | None:
+        """The function of the sums and the inputs, with its derivative rules."""
         walk, jaxpr = self._walk, self._closed.jaxpr
         eqns = [eqn for eqn in jaxpr.eqns if not walk.absorbed.isdisjoint(eqn.outvars)]
-        places = {walk.total: 0}
-        places |= {x.var: i for i, x in enumerate(walk.leaves, 1) if x.scope is walk.top}
+        leaves = enumerate(walk.leaves, len(walk.sums))
+        places = walk.sums | {x.var: i for i, x in leaves if x.scope is walk.top}
         # A call may take operands that its result does not need.
         read = dict.fromkeys(x for eqn in eqns for x in eqn.invars if isinstance(x, Var))
         idle = [x for x in read if x not in places and x not in walk.absorbed]
         if idle and self.has_rules:
             raise Untranslatable("a derivative rule takes an operand that the function ignores")
         if idle:
-            return Epilogue(self.formula)
+            return None
         body = sub_jaxpr(jaxpr, list(places), jaxpr.outvars, eqns)
 
-        def definition(*arguments: jax.Array) -> jax.Array:
+        def apply(*arguments: jax.Array) -> list[jax.Array]:
             given = (
                 lax.reshape(arguments[place], var.aval.shape).astype(var.aval.dtype)
                 for var, place in places.items()
             )
-            return jax.core.eval_jaxpr(body, [], *given)[0]
+            return jax.core.eval_jaxpr(body, [], *given)
 
-        return Epilogue(self.formula, definition)
+        return apply
 
     def inputs(self, *operands: jax.Array | None) -> list[jax.Array]:
-        """What the epilogue reads, given the jaxpr's arguments after the sum. None is unread."""
+        """What the formulas read, given the jaxpr's arguments after the sums. None is unread."""
         walk, jaxpr = self._walk, self._closed.jaxpr
         wanted = [leaf.var for leaf in walk.leaves if leaf.scope is walk.top]
-        before = sub_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars[1:]], wanted, jaxpr.eqns)
+        before = sub_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars[len(walk.sums) :]], wanted, jaxpr.eqns)
         values = iter(jax.core.eval_jaxpr(before, [], *self._closed.consts, *operands))
         inputs = []
         for scope, var, axes in walk.leaves:
             value = jnp.asarray(next(values) if scope is walk.top else scope.consts[var])
-            sizes = enumerate(walk.total.aval.shape)
+            sizes = enumerate(self.shape)
             value = lax.reshape(value, [size if axis in axes else 1 for axis, size in sizes])
             inputs.append(value.astype(jnp.bfloat16) if value.dtype == np.bool_ else value)
         return inputs

@@ -1,0 +1,110 @@
+"""What our primitives share: eager calls, the choice of platform, and the rules of falling back."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_nuvec.primitives import records
+from jax_nuvec.primitives.parameters import Options
+from jax_nuvec.runtime.device import Device, device_to_plan_for
+
+KERNEL_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+
+Rule = Callable[..., Any]
+
+
+def platforms_of(ctx: Any) -> tuple[str, ...]:
+    if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
+        return ("cpu",)
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def why_not_cuda(ctx: Any) -> str:
+    return f"the platform is {' or '.join(platforms_of(ctx))}"
+
+
+def device_for(ctx: Any, options: Options) -> Device:
+    exporting = ctx.module_context.lowering_parameters.for_export
+    return device_to_plan_for(options.target, exporting=exporting)
+
+
+def is_partitioned_by_xla(ctx: Any) -> bool:
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return any(sizes[axis] > 1 for axis in sizes if axis not in context.manual_axes)
+    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+
+
+def why_no_kernel(ctx: Any, device: Device) -> str | None:
+    avals = *ctx.avals_in, *ctx.avals_out
+    if other := [aval.dtype for aval in avals if aval.dtype.name not in KERNEL_DTYPES]:
+        return f"no kernel takes {other[0]}"
+    runs_on = device.runs_on or device.architecture
+    if not 80 <= device.architecture <= runs_on <= 90:
+        return f"no kernel for the {device.name} runs on sm_{runs_on}"
+    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
+        return "the shape is symbolic"
+    return None
+
+
+def refuse_fall_back(
+    work: str, avals: Sequence[Any], options: Options, reason: str, *, is_sharding: bool = False
+) -> None:
+    """If a sharding is the cause, one device would be batch-invariant, and XLA is not."""
+    for option in "strict", *["batch_invariant"] * is_sharding:
+        if getattr(options, option) and not records.is_recording():
+            operands = " and ".join(aval.str_short() for aval in avals)
+            raise NotImplementedError(
+                f"the {work} of {operands} would run in XLA, since {reason},"
+                f" and {option}=True forbids it"
+            )
+
+
+def define(
+    name: str,
+    abstract_eval: Rule,
+    lower_for_cuda: Rule,
+    lower_elsewhere: Rule,
+    *,
+    multiple_results: bool = False,
+    for_eager_calls: Callable[..., dict[str, Any]] = dict,
+) -> Primitive:
+    """`for_eager_calls` makes the parameters compare by value, so that calls share a program."""
+    primitive, on_any_platform = Primitive(name), Primitive(f"{name}_on_any_platform")
+
+    @functools.lru_cache(maxsize=1024)
+    def jitted(**params: Any) -> Rule:
+        def call(*operands: jax.Array) -> Any:
+            return primitive.bind(*operands, **params)
+
+        call.__name__ = name
+        return jax.jit(call)
+
+    def run_eagerly(*operands: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(**for_eager_calls(**params))(*operands)
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        platforms = platforms_of(ctx)
+        if "cuda" not in platforms:
+            return lower_elsewhere(ctx, *operands, **params)
+        if len(platforms) == 1:
+            return lower_for_cuda(ctx, *operands, **params)
+        bind = functools.partial(on_any_platform.bind, **params)
+        return mlir.lower_fun(bind, multiple_results)(ctx, *operands)
+
+    for each in primitive, on_any_platform:
+        each.multiple_results = multiple_results
+        each.def_abstract_eval(abstract_eval)
+    primitive.def_impl(run_eagerly)
+    # The rule may look beyond the types of its operands, so JAX must not reuse what it emits.
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    # But JAX puts rules for several platforms into one module only if it may.
+    mlir.register_lowering(on_any_platform, lower_elsewhere)
+    mlir.register_lowering(on_any_platform, lower_for_cuda, platform="cuda")
+    return primitive
