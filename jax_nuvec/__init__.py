@@ -5,6 +5,7 @@ The names exported here are the whole public interface.
 
 from jax_nuvec.checkpointing import checkpoint_policy
 from jax_nuvec.explanation import explain
+from jax_nuvec.exporting import export_checks
 from jax_nuvec.fused import fused_matmul, gated_linear, gemm, linear
 from jax_nuvec.products import dot_general, einsum, matmul
 from jax_nuvec.settings import options
@@ -16,6 +17,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "export_checks",
     "fused_matmul",
     "gated_linear",
     "gemm",

@@ -144,7 +144,9 @@ def autotune(fn: Callable[..., Any]) -> Callable[..., Report]:
         if (target := current_options().target) and attached_device() is None:
             raise RuntimeError(f"autotune needs a GPU to time plans for target={target!r}")
         tasks = dict.fromkeys(record._task for record in report(*args, **kwargs))
-        times = {task: _tune(task) for task in tasks if task and not task.constraints.is_forced}
+        # A task is one device's product, and the caller's mesh would spread it again.
+        with jax.set_mesh(None):
+            times = {task: _tune(task) for task in tasks if task and not task.constraints.is_forced}
         records = report(*args, **kwargs)
         return Report(replace(x, microseconds=x._task and times.get(x._task)) for x in records)
 

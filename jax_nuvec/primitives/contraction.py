@@ -82,6 +82,10 @@ class Contraction(NamedTuple):
 
         return axes(self.summed), axes(self.batch)
 
+    def of_operands(self, count: int) -> tuple[Labels, ...]:
+        """The labels of a, b and the epilogue's inputs, which have the result's."""
+        return self.a, self.b, *[self.result] * (count - 2)
+
     def sizes(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> dict[int, int]:
         return dict(zip(self.a + self.b, (*a_shape, *b_shape), strict=True))
 

@@ -6,6 +6,8 @@ from jax.interpreters import mlir
 
 from jax_nuvec.primitives.folding import dense_strides
 
+_CONSTRAINT = "sdy.sharding_constraint"
+
 
 class View(NamedTuple):
     """An array as strides, in elements, over a dense row-major one."""
@@ -18,12 +20,27 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(mlir.ir.RankedTensorType(value.type).shape)
 
 
-def see_through(value: Any) -> View:
-    shape = shape_of(value)
-    producer = value.owner
-    name = producer.operation.name if hasattr(producer, "operation") else None
+def _producer_name(value: Any) -> str | None:
+    return value.owner.operation.name if hasattr(value.owner, "operation") else None
+
+
+def _restates_sharding(value: Any) -> bool:
+    """On an explicit mesh JAX states the sharding of every result, often more than once."""
+    if _producer_name(value) != _CONSTRAINT:
+        return False
+    (operand,) = value.owner.operands
+    if _producer_name(operand) == _CONSTRAINT:
+        return operand.owner.attributes["sharding"] == value.owner.attributes["sharding"]
+    return see_through(operand).source != operand
+
+
+def see_through(value: Any, *, on_explicit_mesh: bool = False) -> View:
+    shape, producer, name = shape_of(value), value.owner, _producer_name(value)
+    # XLA would also gather an array once for each statement that a product reads it through.
+    if on_explicit_mesh and _restates_sharding(value):
+        return see_through(producer.operands[0], on_explicit_mesh=True)
     if name in ("stablehlo.transpose", "stablehlo.broadcast_in_dim", "stablehlo.reshape"):
-        source, strides = see_through(producer.operands[0])
+        source, strides = see_through(producer.operands[0], on_explicit_mesh=on_explicit_mesh)
         if name == "stablehlo.transpose":
             return View(source, tuple(strides[axis] for axis in producer.attributes["permutation"]))
         if name == "stablehlo.broadcast_in_dim":

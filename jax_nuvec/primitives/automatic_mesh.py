@@ -1,0 +1,119 @@
+"""On automatic axes XLA places the arrays as it compiles, and then asks for each device's work."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jax_nuvec.primitives.layouts import MeshAxes
+from jax_nuvec.primitives.shards import ShardedProduct
+from jax_nuvec.primitives.views import shape_of
+
+_NO_MESH = AbstractMesh((), ())
+
+
+def _devices(ctx: Any) -> tuple[Any, ...]:
+    """A lowering is not told which devices it is for. Any will do, since only places count."""
+    backend = ctx.module_context.backend
+    devices = backend.devices() if backend else jax.devices()
+    return tuple(devices[: ctx.module_context.axis_context.num_devices])
+
+
+def why_not(ctx: Any) -> str | None:
+    """Why `custom_partitioning` cannot serve."""
+    if ctx.module_context.lowering_parameters.for_export:
+        return "a kernel on an automatic mesh cannot be exported"
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return "a kernel on an automatic mesh needs jax_use_shardy_partitioner"
+    # The cache's key would then say nothing of what the devices compute.
+    if getattr(jax.config, "jax_remove_custom_partitioning_ptr_from_cache_key", False):
+        return (
+            "jax_remove_custom_partitioning_ptr_from_cache_key could serve another product's code"
+        )
+    return None
+
+
+def has_devices(ctx: Any) -> bool:
+    return len(_devices(ctx)) == ctx.module_context.axis_context.num_devices
+
+
+def _prime_shapes(count: int) -> Iterator[tuple[int, ...]]:
+    """Every mesh of this many devices is one of these with some axes joined."""
+    if count == 1:
+        yield ()
+    for size in range(2, count + 1):
+        if count % size == 0 and all(size % x for x in range(2, math.isqrt(size) + 1)):
+            yield from ((size, *rest) for rest in _prime_shapes(count // size))
+
+
+def _shard_numbers(array: Any, devices: Sequence[Any]) -> list[np.ndarray]:
+    """For each axis of the array, which of its shards each device holds."""
+    slices = array.sharding.devices_indices_map((len(devices),) * array.ndim)
+    starts = ([slices[device][axis].start or 0 for device in devices] for axis in range(array.ndim))
+    return [np.unique(x, return_inverse=True)[1] for x in starts]
+
+
+def _mesh_axes(numbers: np.ndarray, shape: tuple[int, ...]) -> MeshAxes | None:
+    """The axes of a mesh of this shape that number the shards so, if there are such."""
+    grid, places = numbers.reshape(shape), np.indices(shape)
+    steps = {axis: grid.take(1, axis).flat[0] for axis in range(len(shape))}
+    axes = sorted((axis for axis in steps if steps[axis]), key=lambda axis: -steps[axis])
+    expected = functools.reduce(lambda outer, axis: outer * shape[axis] + places[axis], axes, 0)
+    return tuple(map(str, axes)) if np.all(grid == expected) else None
+
+
+def _recover_mesh(
+    arrays: Sequence[Any], devices: Sequence[Any]
+) -> tuple[Mesh, list[list[MeshAxes | None]]]:
+    """The caller's mesh would not do: it may be unknown, and XLA divides its axes at a reshape."""
+    numbers = [_shard_numbers(array, devices) for array in arrays]
+    readings = {
+        shape: [[_mesh_axes(x, shape) for x in array] for array in numbers]
+        for shape in _prime_shapes(len(devices))
+    }
+    shape = min(readings, key=lambda shape: [*itertools.chain(*readings[shape])].count(None))
+    return Mesh(np.reshape(devices, shape), tuple(map(str, range(len(shape))))), readings[shape]
+
+
+def _sharding_rule(sharded: ShardedProduct) -> SdyShardingRule:
+    units = (f"unit{i}" for i in itertools.count())
+    *operands, result = (
+        ArrayMapping(*(next(units) if x is None else f"axis{x}" for x in stored))
+        for stored in sharded.stored
+    )
+    return SdyShardingRule(tuple(operands), (result,))
+
+
+def lower(ctx: Any, sources: Sequence[Any], sharded: ShardedProduct) -> Any:
+    devices = _devices(ctx)
+
+    def partition(_: Mesh, operands: Sequence[Any], result: Any) -> tuple[Any, ...]:
+        mesh, readings = _recover_mesh([*operands, result], devices)
+        spreads = [
+            {label: axes for label, axes in zip(*x, strict=True) if axes and label is not None}
+            for x in zip(sharded.stored, readings, strict=True)
+        ]
+        layout = sharded.layout(mesh.shape, spreads)
+        *taken, given = (NamedSharding(mesh, spec) for spec in sharded.specs(layout))
+        return mesh, functools.partial(sharded.run, layout), given, tuple(taken)
+
+    call = custom_partitioning(lambda *arrays: sharded.run(sharded.undivided, *arrays))
+    call.def_partition(partition, decode_shardings=False, sharding_rule=_sharding_rule(sharded))
+    avals = [
+        jax.core.ShapedArray(shape_of(source), dtype)
+        for source, dtype in zip(sources, sharded.dtypes, strict=False)
+    ]
+    module = ctx.module_context.replace(axis_context=mlir.ShardingContext(len(devices), devices))
+    rule = mlir.lower_fun(call, multiple_results=False)
+    return rule(ctx.replace(module_context=module, avals_in=avals), *sources)

@@ -1,0 +1,36 @@
+"""What a compiled program moves between devices."""
+
+import collections
+import math
+import re
+
+_COLLECTIVE = re.compile(
+    r"= (?P<types>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
+    r"(?:-start)?\((?P<rest>.*)"
+)
+_GROUPS = re.compile(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\]|mesh\[(.*?)\].*? \{(.*?)\})")
+
+
+def _group_size(text):
+    listed, iota, mesh, axes = _GROUPS.search(text).groups()
+    if mesh:
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
+        used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", axes)
+        return math.prod(int(part or sizes[name]) for name, part in used)
+    return int(iota) if iota else listed.count(",") + 1
+
+
+def traffic(hlo):
+    """Bytes that a device receives, by kind of collective, if each is a ring."""
+    received = collections.Counter()
+    for match in _COLLECTIVE.finditer(hlo):
+        kind, arrays = match["kind"], re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", match["types"])
+        size = sum(
+            int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+            for bits, shape in arrays
+        )
+        if kind != "collective-permute":
+            group = _group_size(match["rest"])
+            size *= {"all-reduce": 2, "reduce-scatter": group}.get(kind, 1) * (1 - 1 / group)
+        received[kind] += size
+    return dict(received)
