@@ -20,6 +20,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("checks")
 
 import simulation  # noqa: E402
+from meshes import AXIS_TYPES, cpu_mesh  # noqa: E402
 
 import jax_nuvec as nv  # noqa: E402
 from jax_nuvec.planning.tunings import PATH_VARIABLE  # noqa: E402
@@ -90,3 +91,28 @@ def real_cpu(_default_options):
         nv.options(target=None),
     ):
         yield
+
+
+@pytest.fixture(params=AXIS_TYPES, ids=lambda kind: kind.name)
+def mesh(request):
+    return cpu_mesh(request.param)
+
+
+@pytest.fixture
+def explicit_mesh():
+    mesh = cpu_mesh(jax.sharding.AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        yield mesh
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The problem of each simulated kernel that is lowered, on an automatic mesh by compiling."""
+    problems, run_plan = [], simulation.run_plan
+
+    def record(plan, *arguments):
+        problems.append(plan.problem.swapped if plan.choice.swapped else plan.problem)
+        return run_plan(plan, *arguments)
+
+    monkeypatch.setattr(simulation, "run_plan", record)
+    return problems

@@ -152,3 +152,13 @@ def test_processes_that_write_at_once_lose_nothing(path):
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(json.loads(path.read_text())["devices"]["card"]) == 75
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_on_a_mesh_it_tunes_the_shards_that_are_known(mesh):
+    a, b = OPERANDS
+    whole = like(2 * a.shape[0], a.shape[1], dtype=bf16)
+    with jax.set_mesh(mesh):
+        (record,) = nv.autotune(nv.matmul)(
+            whole.update(sharding=jax.NamedSharding(mesh, jax.P("x"))), b
+        )
+    assert record.tuned == plan_in_use().tuned == bool(mesh.explicit_axes)

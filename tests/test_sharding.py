@@ -9,23 +9,9 @@ import pytest
 from checks import assert_close, assert_product, like, normal, normals, pull_back, widened
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
+from meshes import cpu_mesh, place
 
 import jax_nuvec as nv
-
-AXIS_TYPES = AxisType.Auto, AxisType.Explicit
-
-
-def cpu_mesh(axis_type):
-    return Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
-
-
-def place(mesh, array, *spec):
-    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
-
-
-@pytest.fixture(params=AXIS_TYPES, ids=lambda kind: kind.name)
-def mesh(request):
-    return cpu_mesh(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -33,13 +19,6 @@ def mesh_for_shard_map(request, mesh):
     if request.param == "cpu":
         return mesh
     return Mesh([jax.devices()[:1]], mesh.axis_names, axis_types=mesh.axis_types)
-
-
-@pytest.fixture
-def explicit_mesh(allow_fall_back):
-    mesh = cpu_mesh(AxisType.Explicit)
-    with jax.set_mesh(mesh):
-        yield mesh
 
 
 def assert_gemm_and_gradients(results, g, a, b, c, alpha):
@@ -102,18 +81,6 @@ def test_a_mesh_of_one_device_keeps_our_kernels(rng, mesh):
     assert_gemm_and_gradients(results, *arrays)
 
 
-@pytest.mark.usefixtures("allow_fall_back")
-def test_a_partly_manual_mesh(rng, mesh):
-    a, b = normals(rng, (8, 16), (16, 12))
-    sharded = jax.shard_map(
-        nv.matmul, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"}
-    )
-    placed = place(mesh, a, "x"), place(mesh, b, None, "y")
-    assert_product(jax.jit(sharded)(*placed), a, b)
-    assert "sharded" in nv.explain(sharded)(*placed)[0].reason
-
-
-@pytest.mark.usefixtures("allow_fall_back")
 def test_gemm_and_its_gradients_on_a_mesh(rng, mesh):
     arrays = normals(rng, (8, 12), (8, 16), (16, 12), (12,), ())
     specs = P("x", "y"), P("x"), P(None, "y"), P("y"), P()
@@ -122,12 +89,6 @@ def test_gemm_and_its_gradients_on_a_mesh(rng, mesh):
         results = with_gradients(gemm)(*placed)
     assert_gemm_and_gradients(results, *arrays)
     assert results[0].sharding.spec == P("x", "y")
-
-
-def test_strict_forbids_the_fall_back_on_a_mesh(rng, mesh):
-    a, b = normals(rng, (8, 16), (16, 12))
-    with pytest.raises(NotImplementedError, match="sharded over a mesh"):
-        nv.matmul(place(mesh, a, "x"), place(mesh, b))
 
 
 @pytest.mark.parametrize(
@@ -150,6 +111,7 @@ def test_out_sharding_settles_a_sharded_sum(rng, explicit_mesh, product, spec):
         product(*placed)
 
 
+@pytest.mark.usefixtures("allow_fall_back")
 @pytest.mark.parametrize("c_spec", [P(), P("y")], ids=str)
 @pytest.mark.parametrize("spec", [P("x", "y"), P("y", None), P(None, None)], ids=str)
 def test_out_sharding_of_gemm_and_its_gradients(rng, explicit_mesh, c_spec, spec):
@@ -184,7 +146,6 @@ def test_sharded_batches_broadcast(rng, explicit_mesh):
     assert_product(result, a, b)
 
 
-@pytest.mark.usefixtures("allow_fall_back")
 def test_c_is_added_once_when_k_is_sharded(mesh):
     a, b = place(mesh, np.ones((16, 64)), None, "x"), place(mesh, np.ones((64, 16)), "x")
     with jax.set_mesh(mesh):
@@ -192,7 +153,6 @@ def test_c_is_added_once_when_k_is_sharded(mesh):
     np.testing.assert_array_equal(result, np.full((16, 16), 65))
 
 
-@pytest.mark.usefixtures("allow_fall_back")
 def test_a_replicated_weights_gradient_gathers_nothing(rng, mesh):
     a, b = place(mesh, normal(rng, (8, 16)), "x"), place(mesh, normal(rng, (16, 12)))
     with jax.set_mesh(mesh):

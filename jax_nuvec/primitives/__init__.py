@@ -1,3 +1,3 @@
 """What JAX asks of a product: abstract evaluation, derivatives, batching and lowering."""
 
-from jax_nuvec.primitives import derivatives  # noqa: F401  Registers its rules.
+from jax_nuvec.primitives import derivatives, unreduced  # noqa: F401  They register rules.

@@ -32,6 +32,7 @@ from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.device import Device, device_to_plan_for
 
 KERNEL_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+UNREDUCED = "the result is unreduced"
 
 
 class _Decision(NamedTuple):
@@ -199,23 +200,24 @@ def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device
     return _lower_as_decided(ctx, operands, product, decision, emit)
 
 
-def _fall_back(
-    ctx: Any, operands: Sequence[Any], product: Product, reason: str, option: str
-) -> Any:
-    """Through lax, unless the option of this name is set."""
+def _refuse_fall_back(avals: Sequence[Any], product: Product, reason: str, option: str) -> None:
     if getattr(product.options, option) and not records.is_recording():
-        a, b = (aval.str_short() for aval in ctx.avals_in[:2])
+        a, b = (aval.str_short() for aval in avals[:2])
         raise NotImplementedError(
             f"the product of {a} and {b} would run in XLA, since {reason},"
             f" and {option}=True forbids it"
         )
-    return _lower_through_lax(ctx, operands, product, reason)
+
+
+def refuse_unpartitioned(avals: Sequence[Any], product: Product, reason: str) -> None:
+    """On one device the product would be batch-invariant, and XLA's is not."""
+    for option in "strict", "batch_invariant":
+        _refuse_fall_back(avals, product, reason, option)
 
 
 def _leave_unpartitioned(ctx: Any, operands: Sequence[Any], product: Product, reason: str) -> Any:
-    """On one device the product would be batch-invariant, and XLA's is not."""
-    option = "batch_invariant" if product.options.batch_invariant else "strict"
-    return _fall_back(ctx, operands, product, reason, option)
+    refuse_unpartitioned(ctx.avals_in, product, reason)
+    return _lower_through_lax(ctx, operands, product, reason)
 
 
 def _decide_for_shards(sharded: ShardedProduct, layout: Layout, device: Device) -> _Decision:
@@ -226,12 +228,12 @@ def _decide_for_shards(sharded: ShardedProduct, layout: Layout, device: Device) 
 def _lower_on_explicit_mesh(
     ctx: Any, operands: Sequence[Any], product: Product, device: Device, mesh: AbstractMesh
 ) -> Any:
-    specs = [aval.sharding.spec for aval in (*ctx.avals_in, *ctx.avals_out)]
-    if any(spec.unreduced or spec.reduced for spec in specs):
-        return _leave_unpartitioned(ctx, operands, product, "a sharding is reduced or unreduced")
+    if ctx.avals_out[0].sharding.spec.unreduced:
+        return _leave_unpartitioned(ctx, operands, product, UNREDUCED)
     views = [see_through(operand, on_explicit_mesh=True) for operand in operands]
     sharded = ShardedProduct.of(ctx, views, product)
     layout = explicit_mesh.layout_of(ctx, sharded, mesh)
+    # With batch_invariant the caller wants our kernel, whatever has to move.
     if layout.has_exchange and not product.options.batch_invariant:
         reason = "its shardings need an exchange between devices, which XLA plans better"
         return _leave_unpartitioned(ctx, operands, product, reason)
@@ -288,7 +290,8 @@ def lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
     exporting = ctx.module_context.lowering_parameters.for_export
     device = device_to_plan_for(product.options.target, exporting=exporting)
     if reason := _why_no_kernel(ctx, product, device):
-        return _fall_back(ctx, operands, product, reason, "strict")
+        _refuse_fall_back(ctx.avals_in, product, reason, "strict")
+        return _lower_through_lax(ctx, operands, product, reason)
     lower = _lower_on_mesh if _is_partitioned_by_xla(ctx) else _lower_to_kernel
     return lower(ctx, operands, product, device)
 

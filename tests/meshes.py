@@ -1,14 +1,38 @@
-"""What a compiled program moves between devices."""
+"""Meshes of CPU devices, and what a program moves between them."""
 
 import collections
 import math
 import re
+import tempfile
+from pathlib import Path
 
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+AXIS_TYPES = AxisType.Auto, AxisType.Explicit
 _COLLECTIVE = re.compile(
     r"= (?P<types>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
     r"(?:-start)?\((?P<rest>.*)"
 )
 _GROUPS = re.compile(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\]|mesh\[(.*?)\].*? \{(.*?)\})")
+
+
+def cpu_mesh(axis_type):
+    return Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
+
+
+def place(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, jax.P(*spec)))
+
+
+def compile_and_watch(lowered):
+    """The executable, and its HLO as partitioned: later the CPU widens every bf16 collective."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+        compiled = lowered.compile(options)
+        (dump,) = Path(folder).glob("*after_spmd-partitioning*")
+        return compiled, dump.read_text()
 
 
 def _group_size(text):
