@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 AXIS_TYPES = AxisType.Auto, AxisType.Explicit
+QUICKLY = {"xla_backend_optimization_level": 0}
 _COLLECTIVE = re.compile(
     r"= (?P<types>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
     r"(?:-start)?\((?P<rest>.*)"
@@ -30,7 +31,7 @@ def compile_and_watch(lowered):
     """The executable, and its HLO as partitioned: later the CPU widens every bf16 collective."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-        compiled = lowered.compile(options)
+        compiled = lowered.compile(QUICKLY | options)
         (dump,) = Path(folder).glob("*after_spmd-partitioning*")
         return compiled, dump.read_text()
 

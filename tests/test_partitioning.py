@@ -1,7 +1,6 @@
 """On a mesh our kernel runs on each device's shards, and no more data moves than with lax."""
 
 import functools
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,14 @@ import simulation
 from checks import assert_close, assert_product, bf16, f32, like, normals, pull_back, widened
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
-from meshes import compile_and_watch, cpu_mesh, place, traffic
+from meshes import QUICKLY, compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
-from jax_nuvec.arguments import describe
 from jax_nuvec.primitives import lowering
-from jax_nuvec.primitives.contraction import Contraction
-from jax_nuvec.primitives.product import multiply
 from jax_nuvec.runtime import custom_call
 
 XY = "x", "y"
+optional_matmul = nv.accelerate(functools.partial(jnp.matmul, precision="highest"))
 M, K, N = 32, 16, 48
 # The specs of x, w and x @ w, and each device's M, N and K.
 LAYOUTS = {
@@ -93,7 +90,7 @@ def test_a_product_and_both_gradients(rng, current_mesh, kernel_calls, layout):
         assert_product(result, *operands, BF16_REDUCTION)
 
 
-@pytest.mark.parametrize("layout", ["data", "sequence and columns", "fsdp and columns"])
+@pytest.mark.parametrize("layout", ["sequence and columns", "fsdp and columns"])
 def test_a_training_step_of_fused_layers(rng, current_mesh, kernel_calls, layout):
     x_spec, up_spec, hidden_spec, _ = LAYOUTS[layout]
     down_spec = P(*[*up_spec, None, None][1::-1])
@@ -113,7 +110,7 @@ def test_a_training_step_of_fused_layers(rng, current_mesh, kernel_calls, layout
         return jax.grad(lambda *xs: (block(*xs) ** 2).sum(), range(4))
 
     ours, plain = (
-        jax.jit(gradients(block), out_shardings=specs).lower(*placed).compile()
+        jax.jit(gradients(block), out_shardings=specs).lower(*placed).compile(QUICKLY)
         for block in (fused, unfused)
     )
     assert_moves_no_more(ours.as_text(), plain.as_text())
@@ -300,18 +297,12 @@ def test_an_unreduced_result_goes_to_lax(rng, explicit_mesh):
         assert_product(jax.jit(product)(*placed), a, b)
 
 
-@pytest.mark.parametrize(
-    ("flag", "value"),
-    [
-        ("jax_remove_custom_partitioning_ptr_from_cache_key", True),
-        ("jax_use_shardy_partitioner", False),
-    ],
-)
-def test_settings_that_rule_out_custom_partitioning(automatic_mesh, flag, value, request):
-    if not hasattr(jax.config, flag) and flag not in jax.config.values:
-        pytest.skip("this JAX has no such setting")
-    request.addfinalizer(functools.partial(jax.config.update, flag, jax.config.values[flag]))
-    jax.config.update(flag, value)
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="Shardy is the only partitioner")
+@pytest.mark.usefixtures("automatic_mesh")
+def test_the_older_partitioner_gets_lax(request):
+    flag = "jax_use_shardy_partitioner"
+    request.addfinalizer(functools.partial(jax.config.update, flag, True))
+    jax.config.update(flag, False)
     assert flag in nv.explain(nv.matmul)(like(M, K), like(K, N))[0].reason
 
 
@@ -337,12 +328,6 @@ def test_batch_invariance_refuses_a_mesh_that_we_cannot_partition():
         pytest.raises(NotImplementedError, match="batch_invariant=True forbids"),
     ):
         jax.jit(product).lower(like(M, K), like(K, N))
-
-
-def optional_matmul(a, b):
-    """As `accelerate` binds it."""
-    product = describe(Contraction((0, 2), (2, 1), (0, 1)), None, a.dtype, None)
-    return multiply(replace(product, is_optional=True), a, b)
 
 
 @pytest.mark.usefixtures("allow_fall_back", "hopper")

@@ -14,13 +14,13 @@ from jax.experimental.custom_partitioning import (
     custom_partitioning,
 )
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
+from jax_nuvec.primitives.fingerprint import fingerprint
 from jax_nuvec.primitives.layouts import MeshAxes
 from jax_nuvec.primitives.shards import ShardedProduct
 from jax_nuvec.primitives.views import shape_of
-
-_NO_MESH = AbstractMesh((), ())
+from jax_nuvec.runtime.device import Device
 
 
 def _devices(ctx: Any) -> tuple[Any, ...]:
@@ -36,11 +36,6 @@ def why_not(ctx: Any) -> str | None:
         return "a kernel on an automatic mesh cannot be exported"
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return "a kernel on an automatic mesh needs jax_use_shardy_partitioner"
-    # The cache's key would then say nothing of what the devices compute.
-    if getattr(jax.config, "jax_remove_custom_partitioning_ptr_from_cache_key", False):
-        return (
-            "jax_remove_custom_partitioning_ptr_from_cache_key could serve another product's code"
-        )
     return None
 
 
@@ -95,7 +90,7 @@ def _sharding_rule(sharded: ShardedProduct) -> SdyShardingRule:
     return SdyShardingRule(tuple(operands), (result,))
 
 
-def lower(ctx: Any, sources: Sequence[Any], sharded: ShardedProduct) -> Any:
+def lower(ctx: Any, sources: Sequence[Any], sharded: ShardedProduct, device: Device) -> Any:
     devices = _devices(ctx)
 
     def partition(_: Mesh, operands: Sequence[Any], result: Any) -> tuple[Any, ...]:
@@ -116,4 +111,9 @@ def lower(ctx: Any, sources: Sequence[Any], sharded: ShardedProduct) -> Any:
     ]
     module = ctx.module_context.replace(axis_context=mlir.ShardingContext(len(devices), devices))
     rule = mlir.lower_fun(call, multiple_results=False)
-    return rule(ctx.replace(module_context=module, avals_in=avals), *sources)
+    (result,) = rule(ctx.replace(module_context=module, avals_in=avals), *sources)
+    # Otherwise only an address, which can recur, would tell two products apart in JAX's cache.
+    digest = fingerprint(sharded.product, sharded.stored, device)
+    named = mlir.ir.DictAttr.get({"nuvec_fingerprint": mlir.ir.StringAttr.get(digest)})
+    result.owner.attributes["mhlo.frontend_attributes"] = named
+    return [result]

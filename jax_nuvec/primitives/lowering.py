@@ -259,7 +259,7 @@ def _lower_on_automatic_mesh(
     def emit() -> Any:
         if not automatic_mesh.has_devices(ctx):
             return _leave_unpartitioned(ctx, operands, product, "the mesh's devices are absent")
-        return automatic_mesh.lower(ctx, [view.source for view in views], sharded)
+        return automatic_mesh.lower(ctx, [view.source for view in views], sharded, device)
 
     def describe(record: Record) -> Record:
         note = "the whole shape: XLA picks the shards later, so they are not listed or tuned"

@@ -51,6 +51,7 @@ class ShardedProduct:
     """Takes the arrays behind the operands' views, so that XLA transposes no shard."""
 
     product: Product
+    """Without the parts that hold only for the whole arrays."""
     bind: Callable[..., jax.Array]
     sizes: Mapping[int, int]
     stored: Sequence[StoredLabels]
@@ -63,6 +64,7 @@ class ShardedProduct:
         stored = map(_stored_labels, views, contraction.of_operands(len(views)))
         dtypes = [aval.dtype for aval in (*ctx.avals_in, *ctx.avals_out)]
         sizes = contraction.sizes(a.shape, b.shape)
+        product = replace(product, out_sharding=None, epilogue=product.epilogue.primal)
         return cls(product, ctx.primitive.bind, sizes, [*stored, contraction.result], dtypes)
 
     @property
@@ -96,10 +98,9 @@ class ShardedProduct:
         ]
 
     def local_product(self, layout: Layout) -> Product:
-        product = replace(self.product, out_sharding=None, epilogue=self.product.epilogue.primal)
         if layout.reduced:
-            return replace(product, epilogue=Epilogue(), dtype=self.partial_dtype)
-        return product
+            return replace(self.product, epilogue=Epilogue(), dtype=self.partial_dtype)
+        return self.product
 
     def local_operands(self, layout: Layout) -> list[tuple[np.dtype, dict[int, int]]]:
         """The dtype of each operand of the local product, and its strides by label."""
@@ -137,7 +138,7 @@ class ShardedProduct:
                 )
         done = set(itertools.chain(*scattered.values()))
         total = lax.psum(total, tuple(axis for axis in layout.reduced if axis not in done))
-        return self.product.epilogue.primal.apply(total, *inputs).astype(self.product.dtype)
+        return self.product.epilogue.apply(total, *inputs).astype(self.product.dtype)
 
     def notes(self, layout: Layout) -> list[str]:
         """For `explain`."""
