@@ -249,8 +249,9 @@ def partly_manual():
     return mesh, jax.shard_map(nv.matmul, **specs), P("x"), P(None, "y")
 
 
-def partly_explicit():
-    mesh = Mesh(cpu_mesh(AxisType.Auto).devices, XY, axis_types=(AxisType.Explicit, AxisType.Auto))
+def partly_explicit(shape=(2, 2)):
+    devices = np.reshape(jax.devices("cpu"), shape)
+    mesh = Mesh(devices, XY, axis_types=(AxisType.Explicit, AxisType.Auto))
     return mesh, nv.matmul, P("x"), P(None, "y")
 
 
@@ -264,6 +265,7 @@ def exchanging():
     [
         (partly_manual, "only some axes"),
         (partly_explicit, "only some axes"),
+        (functools.partial(partly_explicit, (1, 4)), "only some axes"),
         (exchanging, "exchange"),
     ],
 )
@@ -279,6 +281,13 @@ def test_what_we_cannot_partition_goes_to_lax_and_says_so(rng, case, reason):
             compiled = jax.jit(product).lower(*placed).compile()
         assert_product(compiled(*placed), a, b)
     assert "all-gather" not in traffic(compiled.as_text())
+
+
+def test_a_reduced_weight_keeps_our_kernel(rng, explicit_mesh, kernel_calls):
+    a, b = normals(rng, (M, K), (K, N))
+    weight = jax.reshard(place(explicit_mesh, b), P(reduced={"x"}))
+    assert_product(jax.jit(nv.matmul)(place(explicit_mesh, a, "x"), weight), a, b)
+    assert shapes(kernel_calls) == [(M // 2, N, K)]
 
 
 @pytest.mark.usefixtures("hopper")

@@ -278,7 +278,7 @@ def _lower_on_mesh(ctx: Any, operands: Sequence[Any], product: Product, device: 
     if kinds - {AxisType.Manual} == {AxisType.Explicit}:
         return _lower_on_explicit_mesh(ctx, operands, product, device, mesh)
     is_in_shard_map = isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
-    if kinds <= {AxisType.Auto} and not is_in_shard_map:
+    if not (mesh.explicit_axes or is_in_shard_map):
         return _lower_on_automatic_mesh(ctx, operands, product, device)
     reason = "it is sharded over a mesh in which only some axes are automatic"
     return _leave_unpartitioned(ctx, operands, product, reason)
