@@ -8,16 +8,20 @@ from jax_nuvec.checkpointing import checkpoint_policy
 from jax_nuvec.explanation import explain
 from jax_nuvec.exporting import export_checks
 from jax_nuvec.fused import fused_matmul, gated_linear, gemm, linear
+from jax_nuvec.mapping import add, elementwise, exp
 from jax_nuvec.products import dot_general, einsum, matmul
 from jax_nuvec.settings import options
 from jax_nuvec.tuning import autotune
 
 __all__ = [
     "accelerate",
+    "add",
     "autotune",
     "checkpoint_policy",
     "dot_general",
     "einsum",
+    "elementwise",
+    "exp",
     "explain",
     "export_checks",
     "fused_matmul",

@@ -30,7 +30,7 @@ def _cells(record: Record) -> tuple[str, ...]:
         )
     return (
         str(record.batch),
-        f"{record.m}×{record.n}×{record.k}",
+        f"{record.m}×{record.n}" + ("" if record.k is None else f"×{record.k}"),
         dtype,
         record.layout or "",
         record.kernel,

@@ -1,6 +1,7 @@
 """`autotune`: times the planner's best candidates for each product and stores the winners."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from jax_nuvec.planning.plan import Plan
 from jax_nuvec.planning.planner import shortlist
 from jax_nuvec.planning.problem import Accuracy, Matrix, Problem
 from jax_nuvec.primitives import lowering
+from jax_nuvec.primitives.platforms import JAX_DTYPES
 from jax_nuvec.primitives.records import Task
 from jax_nuvec.runtime.device import attached_device
 from jax_nuvec.settings import current_options
@@ -31,15 +33,13 @@ _RESULT_BYTES_AT_ONCE = 4 << 30
 # The planner's own choice stands unless another is faster by more than the noise.
 _MARGIN = 0.99
 
-_DTYPES = {short: jnp.dtype(name) for name, short in lowering.KERNEL_DTYPES.items()}
-
 # Part of jit's cache key, so that what was compiled before a tuning is compiled again.
 _generation = jax.make_user_context(default_value=0)
 
 
 def _buffer_like(problem: Problem, matrix: Matrix) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
-        (problem.bytes_of(matrix) // matrix.item_bytes,), _DTYPES[matrix.dtype]
+        (problem.bytes_of(matrix) // matrix.item_bytes,), JAX_DTYPES[matrix.dtype]
     )
 
 
@@ -56,26 +56,31 @@ def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
-def _is_right(task: Task, result: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
+def _is_right(task: Task, results: Any, operands: Sequence[jax.Array]) -> jax.Array:
     """Compares every element with XLA's f32 product, allowing for the errors of both."""
-    problem = task.problem
-    matrices = problem.result, problem.a, problem.b, *problem.inputs
-    actual, a, b, *inputs = (
-        _as_batch_of_matrices(buffer, problem, matrix)
-        for buffer, matrix in zip((result, *operands), matrices, strict=True)
-    )
-
-    total, magnitude = (
-        jnp.matmul(x, y.mT, precision=lax.Precision.HIGHEST) for x, y in ((a, b), (abs(a), abs(b)))
-    )
-    doubt = magnitude * (2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16)
+    problem, results = task.problem, jax.tree.leaves(results)
+    a, *others = map(_as_batch_of_matrices, operands, itertools.repeat(problem), problem.operands)
+    weights, inputs = others[: problem.sums], others[problem.sums :]
+    tolerance = 2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16
+    multiply = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     # An epilogue may jump, or leave its domain, between two sums that are both right.
-    values = jnp.stack([task.epilogue.apply(total + x * doubt, *inputs) for x in (-1, 0, 1)])
-    rounding, largest = jnp.finfo(result.dtype), abs(values).max(0)
-    slack = float(rounding.eps) * jnp.maximum(largest, float(rounding.tiny))
-    slack += 2.0**-18 * (largest + sum(map(abs, inputs)))
-    is_between = (actual >= values.min(0) - slack) & (actual <= values.max(0) + slack)
-    return jnp.all(is_between | ~(largest <= float(rounding.max)))
+    sums = [
+        [multiply(a, b.mT) + side * tolerance * multiply(abs(a), abs(b).mT) for side in (-1, 0, 1)]
+        for b in weights
+    ]
+    values = [task.epilogue.apply(*totals, *inputs) for totals in itertools.product(*sums)]
+    rounding = jnp.finfo(results[0].dtype)
+
+    def is_among(result: jax.Array, right: Sequence[jax.Array]) -> jax.Array:
+        actual = _as_batch_of_matrices(result, problem, problem.result)
+        low, high = (functools.reduce(x, right) for x in (jnp.minimum, jnp.maximum))
+        largest = jnp.maximum(abs(low), abs(high))
+        slack = float(rounding.eps) * jnp.maximum(largest, float(rounding.tiny))
+        slack += 2.0**-18 * (largest + sum(map(abs, inputs)))
+        is_between = (actual >= low - slack) & (actual <= high + slack)
+        return jnp.all(is_between | jnp.isnan(largest) | (largest > float(rounding.max)))
+
+    return functools.reduce(jnp.logical_and, map(is_among, results, [values, *sums]))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -86,14 +91,15 @@ def _draw(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
 def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
     """Seconds a call on random operands, by index, for the plans whose result is right."""
     problem, expected = task.problem, estimate(plans[0], task.device) * 1e-6
-    result, *likes = (
-        _buffer_like(problem, x) for x in (problem.result, problem.a, problem.b, *problem.inputs)
+    results, likes = (
+        [_buffer_like(problem, x) for x in matrices]
+        for matrices in (problem.results, problem.operands)
     )
-    call_bytes = sum(like.size * like.dtype.itemsize for like in (result, *likes))
+    call_bytes = sum(like.size * like.dtype.itemsize for like in (*results, *likes))
     count = min(timing.sets_needed(call_bytes, expected), _MOST_SETS)
 
     def compiled(plan: Plan) -> tuple[Any, Callable[[timing.OperandSets], timing.Burst]]:
-        call = jax.jit(lambda *operands: lowering.run_plan(plan, task.device, operands, result))
+        call = jax.jit(lambda *operands: lowering.run_plan(plan, task.device, operands, results))
         loop = timing.compile_loop(call, [likes] * count, expected, burst_seconds=_BURST_SECONDS)
         return call.lower(*likes).compile(), loop
 

@@ -12,13 +12,13 @@ from jax import lax
 
 from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.planning.problem import Accuracy
-from jax_nuvec.primitives import lowering
-from jax_nuvec.primitives.epilogue import Epilogue
+from jax_nuvec.primitives import decisions, elementwise, lowering, platforms
+from jax_nuvec.primitives.epilogue import Epilogue, evaluate
+from jax_nuvec.primitives.platforms import JAX_DTYPES
 
 # As a user context it is part of jit's cache key, so the two lowerings never share an executable.
 is_enabled = jax.make_user_context(default_value=True)
 
-_DTYPES = {"f16": jnp.float16, "bf16": jnp.bfloat16, "f32": jnp.float32}
 # By their CUDA text, which test_operations.py checks against JAX.
 _formulas = {}
 
@@ -38,34 +38,55 @@ def _remember(formula, **options):
 
 def run_plan(plan, device, operands, result):
     """A read out of bounds, or an element left unwritten, shows as NaN."""
-    problem = plan.problem
+    problem, (likes, structure) = plan.problem, jax.tree.flatten(result)
 
     def read(matrix):
         buffer = operands[matrix.buffer].ravel()
-        assert buffer.dtype == _DTYPES[matrix.dtype]
+        assert buffer.dtype == JAX_DTYPES[matrix.dtype]
         values = buffer.at[_offsets(matrix, problem.batch)].get(mode="fill", fill_value=math.nan)
         return values.astype(jnp.float32)
 
-    a, b = read(problem.a), read(problem.b)
-    if problem.accuracy is Accuracy.TF32:
-        a, b = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) for x in (a, b))
-    total = jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
-    values = Epilogue(_formulas[problem.epilogue]).apply(total, *map(read, problem.inputs))
+    def multiply(b):
+        a, b = read(problem.a), read(b)
+        if problem.accuracy is Accuracy.TF32:
+            a, b = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) for x in (a, b))
+        return jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
 
-    assert problem.result.buffer == len(operands)
-    assert result.dtype == _DTYPES[problem.result.dtype]
-    blank = jnp.full(result.size, math.nan, jnp.float32)
-    written = blank.at[_offsets(problem.result, problem.batch)].set(values)
-    return written.reshape(result.shape).astype(result.dtype)
+    def write(matrix, like, values):
+        assert like.dtype == JAX_DTYPES[matrix.dtype]
+        blank = jnp.full(like.size, math.nan, jnp.float32)
+        written = blank.at[_offsets(matrix, problem.batch)].set(values)
+        return written.reshape(like.shape).astype(like.dtype)
+
+    assert (problem.result.buffer, len(problem.results)) == (len(operands), len(likes))
+    sums = [multiply(b) for b in (problem.b, problem.gate) if b]
+    values = Epilogue(_formulas[problem.epilogue]).apply(*sums, *map(read, problem.inputs))
+    return structure.unflatten(map(write, problem.results, likes, [values, *sums]))
+
+
+def run_elementwise(plan, formulas, device, operands, results):
+    def read(buffer, array):
+        axes = enumerate(array.strides[::-1])
+        offsets = sum(s * lax.broadcasted_iota(jnp.int32, plan.shape[::-1], i) for i, s in axes)
+        return buffer.ravel().at[offsets].get(mode="fill", fill_value=math.nan)
+
+    inputs = list(map(read, operands, plan.inputs))
+    return [
+        evaluate(formula, jnp.float32(0), *inputs).reshape(like.shape).astype(like.dtype)
+        for formula, like in zip(formulas, results, strict=True)
+    ]
 
 
 def install():
-    lower_elsewhere = lowering.lower_elsewhere
+    lower_as_usual = platforms.Lowering.__call__
 
-    def lower(ctx, *operands, **params):
+    def lower(self, ctx, *operands, **params):
         if not is_enabled.value or tuple(ctx.module_context.platforms) != ("cpu",):
-            return lower_elsewhere(ctx, *operands, **params)
-        with mock.patch.object(lowering, "run_plan", run_plan):
-            return lowering.lower_for_cuda(ctx, *operands, **params)
+            return lower_as_usual(self, ctx, *operands, **params)
+        with (
+            mock.patch.object(lowering, "run_plan", run_plan),
+            mock.patch.object(elementwise, "run_plan", run_elementwise),
+        ):
+            return self.for_cuda(ctx, *operands, **params)
 
-    lowering.lower_elsewhere, lowering.cuda_expression = lower, _remember
+    platforms.Lowering.__call__, decisions.cuda_expression = lower, _remember

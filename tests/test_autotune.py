@@ -77,8 +77,8 @@ def test_a_wrong_result_never_wins(monkeypatch):
     best = tuning.shortlist(*planned._task[:3], 1)[0]
 
     def spoil_the_others(plan, *rest):
-        result = run_plan(plan, *rest)
-        return result if plan.choice == best.choice else result.at[-1].add(1)
+        (result,) = run_plan(plan, *rest)
+        return [result if plan.choice == best.choice else result.at[-1].add(1)]
 
     monkeypatch.setattr(lowering, "run_plan", spoil_the_others)
     favour_the_last_candidate(monkeypatch)

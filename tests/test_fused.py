@@ -177,7 +177,63 @@ def test_gradient_products_keep_the_operands_dtype(activation, bias_dtype):
     args = like(64, 64, dtype=bf16), like(64, 64, dtype=bf16), like(64, dtype=bias_dtype)
     forward, *backward = nv.explain(jax.value_and_grad(loss, (0, 1, 2)))(*args)
     assert [(x.dtype, x.result_dtype) for x in backward] == [("bfloat16", "bfloat16")] * 2
-    assert forward.epilogue == (() if activation else ("add",))
+    assert ("add" in forward.epilogue, "tanh" in forward.epilogue) == (True, bool(activation))
+    assert ("saves its sums" in forward.notes) == bool(activation)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_backward_pass_keeps_only_the_rounded_sums(gated):
+    def fn(x, w):
+        return nv.gated_linear(x, w, -w) if gated else nv.linear(x, w, activation=jax.nn.gelu)
+
+    args = like(32, 64, dtype=bf16), like(64, 48, dtype=bf16)
+    kept = jax.tree.leaves(jax.eval_shape(lambda *xs: jax.vjp(fn, *xs)[1], *args))
+    assert [x.dtype for x in kept if x.shape == (32, 48)] == [bf16] * (1 + gated)
+
+
+def test_a_checkpoint_saves_no_sum_in_its_forward_pass():
+    layer = jax.checkpoint(functools.partial(nv.linear, activation=jax.nn.gelu))
+    step = jax.value_and_grad(lambda x, w: layer(x, w).sum())
+    saving = ["saves its sums" in x.notes for x in nv.explain(step)(like(64, 64), like(64, 64))]
+    assert saving == [False, True, False]
+
+
+LARGE_GATED = like(4, 512, 1024, dtype=bf16), *[like(1024, 2048, dtype=bf16)] * 2
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        nv.gated_linear,
+        jax.vmap(nv.gated_linear, (1, None, None)),
+        lambda x, *ws: nv.gated_linear(x, *(w.reshape(2048, 1024).T for w in ws)),
+        lambda *xs: jax.vjp(nv.gated_linear, *xs),
+    ],
+    ids=["plain", "vmap", "transposed weights", "vjp"],
+)
+def test_a_large_gated_product_is_one_kernel(fn):
+    record = only_record(fn, *LARGE_GATED)
+    assert ("with its gate" in record.notes, record.workspace_bytes) == (True, 0)
+    assert not any("lays out" in note for note in record.notes)
+
+
+@pytest.mark.parametrize(
+    "axes", [(0, None, None), (None, 0, 0), (1, 0, 2), (None, None, 0), (0, 0, None)], ids=str
+)
+def test_gated_linear_under_vmap_and_derivatives(rng, axes):
+    def plain(x, w_gate, w_up, activation):
+        return activation(x @ w_gate) * (x @ w_up)
+
+    def fn(gated, scale, *args):
+        one = functools.partial(gated, activation=lambda x: jax.nn.relu(x) * scale)
+        mapped = jax.vmap(one, axes)
+        return jax.value_and_grad(lambda *xs: jax.jvp(mapped, xs, xs)[1].sum(), (0, 1, 2))(*args)
+
+    shapes = zip([(5, 8), (8, 4), (8, 4)], axes, strict=True)
+    args = normals(rng, 4, *(x if at is None else (*x[:at], 3, *x[at:]) for x, at in shapes))
+    results = jax.jit(functools.partial(fn, nv.gated_linear))(*args)
+    assert_like_float64(results, functools.partial(fn, plain), *args)
 
 
 def test_a_result_is_the_same_under_differentiation(rng):

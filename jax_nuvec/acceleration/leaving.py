@@ -1,13 +1,14 @@
-"""Products that stay exactly as the user wrote them, and the mark by which `explain` lists them."""
+"""Products that stay exactly as the user wrote them."""
 
 import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive, Var, no_effects
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Var, no_effects
 
 from jax_nuvec.primitives import records
+from jax_nuvec.primitives.marking import left_p
+from jax_nuvec.primitives.parameters import Options
 from jax_nuvec.primitives.translation import FLOATS
 
 _KNOWN_PARAMS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
@@ -41,32 +42,8 @@ def _record(eqn: Any, reason: str) -> records.Record:
     return records.Record(batch, m, n, k, a.dtype.name, result.dtype.name, reason=reason)
 
 
-def mark_as_left(eqn: Any, reason: str, *, strict: bool) -> list[JaxprEqn]:
-    (result,), params = eqn.outvars, {"record": _record(eqn, reason), "strict": strict}
+def mark_as_left(eqn: Any, reason: str, options: Options) -> list[JaxprEqn]:
+    (result,), params = eqn.outvars, {"record": _record(eqn, reason), "options": options}
     unmarked = Var(result.aval)
-    mark = eqn.replace([unmarked], [result], _left_p, params, no_effects)
+    mark = eqn.replace([unmarked], [result], left_p, params, no_effects)
     return [eqn.replace(outvars=[unmarked]), mark]
-
-
-def _lower(ctx: Any, value: Any, *, record: records.Record, strict: bool) -> Any:
-    if records.is_recording():
-        return records.emit_marker(ctx, record, [value])
-    if strict and "cuda" in (ctx.platforms or ctx.module_context.platforms):
-        raise NotImplementedError(
-            f"a {record.m}×{record.n}×{record.k} product would run in XLA, since {record.reason},"
-            " and strict=True forbids it"
-        )
-    return [value]
-
-
-_left_p = Primitive("nuvec_left_to_xla")
-"""The identity."""
-_left_p.def_impl(lambda x, **_: x)
-_left_p.def_abstract_eval(lambda aval, **_: aval)
-ad.primitive_jvps[_left_p] = lambda xs, dxs, **params: (_left_p.bind(*xs, **params), dxs[0])
-ad.primitive_transposes[_left_p] = lambda cotangent, _, **params: [cotangent]
-batching.fancy_primitive_batchers[_left_p] = lambda _, xs, axes, **params: (
-    _left_p.bind(*xs, **params),
-    axes[0],
-)
-mlir.register_lowering(_left_p, _lower, cacheable=False)

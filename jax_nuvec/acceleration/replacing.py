@@ -76,7 +76,7 @@ def _take(options: Options, jaxpr: Jaxpr, graph: Graph, index: int) -> dict[int,
                 graph.take(region)
                 return {**{member: [] for member in region.members}, region.members[-1]: eqns}
         reason = "no product of ours has its type"
-    return {index: mark_as_left(graph.eqns[index], reason, strict=options.strict)}
+    return {index: mark_as_left(graph.eqns[index], reason, options)}
 
 
 def _without_unread_views(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:

@@ -171,8 +171,8 @@ def choose_plan(problem: Problem, device: Device, constraints: Constraints = _FR
 
 
 @functools.lru_cache(maxsize=256)
-def has_room_for_gate(problem: Problem, device: Device, constraints: Constraints) -> bool:
-    """Whether one kernel is expected to beat two products, of which the first writes the gate."""
+def is_worth_one_kernel(problem: Problem, device: Device, constraints: Constraints) -> bool:
+    """Whether a gated kernel is expected to beat two, of which the first writes the gate."""
     if not (plans := ranked_plans(problem, device, constraints)):
         return False
     sums = replace(problem.result, dtype="f32")

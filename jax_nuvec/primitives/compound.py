@@ -4,6 +4,7 @@ It takes `a`, `b`, the gate's weight if there is one, and the inputs. Where no o
 it is lowered as those plainer products.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax.interpreters import batching, mlir, partial_eval
 
 from jax_nuvec.primitives import lowering, platforms
+from jax_nuvec.primitives.decisions import NeedsTwoKernels
 from jax_nuvec.primitives.epilogue import to_front, vary_like
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.product import mapped_product, multiply, prepared, without_rules
@@ -42,9 +44,9 @@ def _in_xla(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) ->
 def result_and_sums(product: Product, *operands: jax.Array) -> list[jax.Array]:
     """The sums have at least the bits that they would have without the epilogue."""
     dtypes = operands[0].dtype, product.dtype, product.tangent_dtype
-    has_kernel = all(dtype in FLOATS for dtype in dtypes) and not product.is_optional
-    # A checkpoint would keep the result beside the sum, and the user's policy means the sum alone.
-    if has_kernel and product.dtype in (product.tangent_dtype, jnp.float32):
+    fits = set(dtypes) <= set(FLOATS) and product.dtype in (product.tangent_dtype, jnp.float32)
+    # A checkpoint keeps a product's results together, and a policy for lax's means the sum alone.
+    if fits and not product.is_optional:
         return _bind(replace(product, saves_sums=True), *operands)
     return _in_xla(product, *operands)
 
@@ -92,8 +94,12 @@ def _lower_apart(ctx: Any, *operands: Any, product: Product) -> Any:
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
-    results = lowering.lower_compound(ctx, operands, product)
-    return results or _lower_apart(ctx, *operands, product=product)
+    device = platforms.device_for(ctx, product.options)
+    has_kernel = not (lowering.is_empty(ctx) or lowering.why_no_kernel(ctx, product, device))
+    if has_kernel and not platforms.is_partitioned_by_xla(ctx):
+        with contextlib.suppress(NeedsTwoKernels):
+            return lowering.lower_to_kernel(ctx, operands, product, device)
+    return _lower_apart(ctx, *operands, product=product)
 
 
 compound_p = platforms.define(

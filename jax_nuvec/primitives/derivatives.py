@@ -40,7 +40,9 @@ def _trace_tangent(product: Product, types: Sequence[Any], moving: Sequence[int]
     """Takes the tangents of the moving arguments, and then all the arguments."""
 
     def tangent(changes: Sequence[jax.Array], arguments: Sequence[jax.Array]) -> jax.Array:
-        return tangent_of(_rounded_epilogue(product), arguments, dict(zip(moving, changes, strict=True)))
+        return tangent_of(
+            _rounded_epilogue(product), arguments, dict(zip(moving, changes, strict=True))
+        )
 
     return jax.make_jaxpr(tangent)([types[i].to_tangent_aval() for i in moving], types)
 
@@ -70,7 +72,7 @@ def _slope(product: Product, total: Any, inputs: Sequence[jax.Array]) -> _Slope 
         return None
     if translation.has_rules:
         return None
-    return _Slope(Epilogue(*translation.formulas), translation.inputs(None, *inputs))
+    return _Slope(Epilogue(translation.formulas[0]), translation.inputs(None, *inputs))
 
 
 def _moving_pairs(a: Any, b: Any, da: Any, db: Any) -> list[tuple[Any, Any]]:
@@ -159,8 +161,8 @@ def _operand_cotangent(
 ) -> jax.Array:
     """For whichever of `a` and `b` is undefined."""
     labels, is_for_a = product.contraction, ad.is_undefined_primal(a)
-    types = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in (a, b)]
-    aval, total_type = types[not is_for_a].to_ct_aval(), _sum_type(product, *types)
+    types = [x.aval.to_ct_aval() if ad.is_undefined_primal(x) else jax.typeof(x) for x in (a, b)]
+    aval, total_type = types[not is_for_a], _sum_type(product, *types)
     # An element-wise linear function is its own transpose. It can follow the product below unless
     # it varies along an axis that this sums over.
     slope = _slope(product, total_type, inputs)

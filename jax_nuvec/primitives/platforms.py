@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -13,6 +15,7 @@ from jax_nuvec.primitives.parameters import Options
 from jax_nuvec.runtime.device import Device, device_to_plan_for
 
 KERNEL_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+JAX_DTYPES = {short: jnp.dtype(name) for name, short in KERNEL_DTYPES.items()}
 
 Rule = Callable[..., Any]
 
@@ -65,6 +68,22 @@ def refuse_fall_back(
             )
 
 
+@dataclass
+class Lowering:
+    for_cuda: Rule
+    elsewhere: Rule
+    on_any_platform: Primitive
+
+    def __call__(self, ctx: Any, *operands: Any, **params: Any) -> Any:
+        platforms = platforms_of(ctx)
+        if "cuda" not in platforms:
+            return self.elsewhere(ctx, *operands, **params)
+        if len(platforms) == 1:
+            return self.for_cuda(ctx, *operands, **params)
+        bind = functools.partial(self.on_any_platform.bind, **params)
+        return mlir.lower_fun(bind, self.on_any_platform.multiple_results)(ctx, *operands)
+
+
 def define(
     name: str,
     abstract_eval: Rule,
@@ -89,20 +108,12 @@ def define(
         with jax.disable_jit(False):
             return jitted(**for_eager_calls(**params))(*operands)
 
-    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        platforms = platforms_of(ctx)
-        if "cuda" not in platforms:
-            return lower_elsewhere(ctx, *operands, **params)
-        if len(platforms) == 1:
-            return lower_for_cuda(ctx, *operands, **params)
-        bind = functools.partial(on_any_platform.bind, **params)
-        return mlir.lower_fun(bind, multiple_results)(ctx, *operands)
-
     for each in primitive, on_any_platform:
         each.multiple_results = multiple_results
         each.def_abstract_eval(abstract_eval)
     primitive.def_impl(run_eagerly)
     # The rule may look beyond the types of its operands, so JAX must not reuse what it emits.
+    lower = Lowering(lower_for_cuda, lower_elsewhere, on_any_platform)
     mlir.register_lowering(primitive, lower, cacheable=False)
     # But JAX puts rules for several platforms into one module only if it may.
     mlir.register_lowering(on_any_platform, lower_elsewhere)

@@ -1,7 +1,7 @@
 """The primitive behind every product: its types, its batching rule and its way to the lowering."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 from jax.sharding import NamedSharding
 
-from jax_nuvec.primitives import lowering
-from jax_nuvec.primitives.epilogue import vary_like
+from jax_nuvec.primitives import lowering, platforms
+from jax_nuvec.primitives.epilogue import to_front, vary_like
+from jax_nuvec.primitives.mesh_lowering import lower_on_mesh
 from jax_nuvec.primitives.parameters import Product, sum_dtype
 from jax_nuvec.primitives.reference import reference
-
-product_p = Primitive("nuvec_product")
-"""Takes `a`, `b` and the epilogue's inputs, which have the result's rank and broadcast to it."""
 
 
 def _common_dtype(a: np.dtype, b: np.dtype, result: np.dtype) -> np.dtype:
@@ -39,28 +36,23 @@ def shard_like_result(x: jax.Array, sharding: NamedSharding | None, rank: int) -
     return jax.reshard(x, sharding.update(spec=[None if n == 1 else axis for axis, n in axes]))
 
 
-def multiply(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> jax.Array:
-    """Binds the primitive, once the operands agree in dtype, rank and varying axes."""
+def prepared(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+    """The operands, made to agree in dtype, rank and varying axes."""
     if a.dtype != b.dtype:
         dtype = _common_dtype(a.dtype, b.dtype, product.dtype)
         a, b = lax.convert_element_type(a, dtype), lax.convert_element_type(b, dtype)
     rank = len(product.contraction.result)
     ranked = (lax.expand_dims(x, range(rank - x.ndim)) if x.ndim < rank else x for x in inputs)
     sharded = [shard_like_result(x, product.out_sharding, rank) for x in ranked]
-    return product_p.bind(*vary_like([a, b], *sharded), *sharded, product=product)
+    return [*vary_like([a, b], *sharded), *sharded]
 
 
-@functools.lru_cache(maxsize=1024)
-def _jitted(product: Product) -> Callable[..., jax.Array]:
-    def nuvec_product(*operands: jax.Array) -> jax.Array:
-        return product_p.bind(*operands, product=product)
-
-    return jax.jit(nuvec_product)
+def multiply(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> jax.Array:
+    return product_p.bind(*prepared(product, a, b, *inputs), product=product)
 
 
-def _run_eagerly(*operands: jax.Array, product: Product) -> jax.Array:
-    with jax.disable_jit(False):
-        return _jitted(replace(product, epilogue=product.epilogue.primal))(*operands)
+def without_rules(*, product: Product) -> dict[str, Product]:
+    return {"product": replace(product, epilogue=product.epilogue.primal)}
 
 
 def _abstract_eval(*operands: Any, product: Product) -> Any:
@@ -68,49 +60,51 @@ def _abstract_eval(*operands: Any, product: Product) -> Any:
     return aval.update(weak_type=product.weak_type)
 
 
-def _batch(
-    axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
-) -> tuple[jax.Array, int | None]:
+def mapped_product(product: Product, axis_data: Any, axes: Sequence[int | None]) -> Product:
     """An axis that one operand lacks becomes a free axis of the other: nothing is broadcast."""
-    if all(axis is None for axis in axes):
-        return product_p.bind(*operands, product=product), None
-    (a, b, *inputs), (a_axis, b_axis, *input_axes) = operands, axes
-    inputs = [
-        lax.expand_dims(x, [0]) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(inputs, input_axes, strict=True)
-    ]
-    is_sum_mapped = a_axis is not None or b_axis is not None
-    epilogue = product.epilogue.mapped([is_sum_mapped, *(x is not None for x in input_axes)])
-    if not is_sum_mapped:
-        total = lax.expand_dims(multiply(product.bare(a.dtype), a, b), [0])
-        return epilogue.apply(total, *inputs).astype(product.dtype), 0
     if (sharding := product.out_sharding) is not None:
         partitions = axis_data.explicit_mesh_axis, *sharding.spec.partitions
         sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
-    contraction = product.contraction.mapped(a_axis, b_axis)
-    mapped = replace(product, contraction=contraction, out_sharding=sharding, epilogue=epilogue)
-    return multiply(mapped, a, b, *inputs), 0
+    count = 1 + product.has_gate
+    epilogue = product.epilogue.mapped([True] * count + [x is not None for x in axes[1 + count :]])
+    contraction = product.contraction.mapped(axes[0], axes[1])
+    return replace(product, contraction=contraction, out_sharding=sharding, epilogue=epilogue)
 
 
-def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
-    is_offloaded = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host"
-    if is_offloaded or "cuda" not in platforms:
-        return lowering.lower_elsewhere(ctx, *operands, product=product)
-    if len(platforms) == 1:
-        return lowering.lower_for_cuda(ctx, *operands, product=product)
-    bind = functools.partial(_multi_platform_p.bind, product=product)
-    return mlir.lower_fun(bind, multiple_results=False)(ctx, *operands)
+def _batch(
+    axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
+) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return product_p.bind(*operands, product=product), None
+    (a, b), inputs = operands[:2], map(to_front, operands[2:], axes[2:])
+    if axes[0] is axes[1] is None:
+        total = to_front(multiply(product.bare(a.dtype), a, b), None)
+        epilogue = product.epilogue.mapped([axis is not None for axis in axes[1:]])
+        return epilogue.apply(total, *inputs).astype(product.dtype), 0
+    return multiply(mapped_product(product, axis_data, axes), a, b, *inputs), 0
 
 
-# JAX puts rules for several platforms into one module only if it may cache what they emit.
-_multi_platform_p = Primitive("nuvec_multi_platform_product")
-_multi_platform_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_multi_platform_p, lowering.lower_elsewhere)
-mlir.register_lowering(_multi_platform_p, lowering.lower_for_cuda, platform="cuda")
+def _lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
+    if lowering.is_empty(ctx):
+        return lowering.lower_through_lax(ctx, operands, product, "there is nothing to multiply")
+    device = platforms.device_for(ctx, product.options)
+    if reason := lowering.why_no_kernel(ctx, product, device):
+        platforms.refuse_fall_back("product", ctx.avals_in[:2], product.options, reason)
+        return lowering.lower_through_lax(ctx, operands, product, reason)
+    lower = lower_on_mesh if platforms.is_partitioned_by_xla(ctx) else lowering.lower_to_kernel
+    return lower(ctx, operands, product, device)
 
-product_p.def_impl(_run_eagerly)
-product_p.def_abstract_eval(_abstract_eval)
+
+def _lower_elsewhere(ctx: Any, *operands: Any, product: Product) -> Any:
+    return lowering.lower_through_lax(ctx, operands, product, platforms.why_not_cuda(ctx))
+
+
+product_p = platforms.define(
+    "nuvec_product",
+    _abstract_eval,
+    _lower_for_cuda,
+    _lower_elsewhere,
+    for_eager_calls=without_rules,
+)
+"""Takes `a`, `b` and the epilogue's inputs, which have the result's rank and broadcast to it."""
 batching.fancy_primitive_batchers[product_p] = _batch
-# The rule looks beyond the types of its operands, so JAX must not reuse what it emits.
-mlir.register_lowering(product_p, _lower, cacheable=False)

@@ -31,11 +31,12 @@ class Record:
     batch: int
     m: int
     n: int
-    k: int
+    k: int | None
+    """None for an element-wise function."""
     dtype: str
     result_dtype: str
     kernel: str = "xla"
-    """ "wgmma", "mma" or "direct", if it is ours."""
+    """ "wgmma", "mma", "direct" or "elementwise", if it is ours."""
     method: str | None = None
     """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"."""
     reason: str | None = None

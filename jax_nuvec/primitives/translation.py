@@ -5,7 +5,7 @@ an input.
 """
 
 # JAX annotates a variable's aval with a base class that has no shape or dtype.
-# mypy: disable-error-code="attr-defined"
+# mypy: disable-error-code="attr-defined, union-attr"
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -132,7 +132,7 @@ class _Walk:
         self.absorbed: set[Var] = set()
         self.has_rules = False
         self._visited: dict[tuple[_Scope, Var, Axes], int] = {}
-        self._dependent = set(self.sums or arguments)
+        self._dependent = set(self.sums or (x for x in arguments if x.aval.dtype in FLOATS))
         for eqn in jaxpr.eqns:
             if any(isinstance(x, Var) and x in self._dependent for x in eqn.invars):
                 self._dependent.update(eqn.outvars)
@@ -242,7 +242,7 @@ def _unrounded(steps: Sequence[Step], last: int, dtype: np.dtype) -> int:
 class Translation:
     """Of a jaxpr whose first arguments are a product's `sums`. Raises `Untranslatable`.
 
-    Without a sum, no work on any argument is left to XLA.
+    Without a sum, no work on a float argument is left to XLA.
     """
 
     def __init__(self, closed: ClosedJaxpr, sums: int = 1) -> None:
@@ -296,7 +296,9 @@ class Translation:
         """What the formulas read, given the jaxpr's arguments after the sums. None is unread."""
         walk, jaxpr = self._walk, self._closed.jaxpr
         wanted = [leaf.var for leaf in walk.leaves if leaf.scope is walk.top]
-        before = sub_jaxpr(jaxpr, [*jaxpr.constvars, *jaxpr.invars[len(walk.sums) :]], wanted, jaxpr.eqns)
+        before = sub_jaxpr(
+            jaxpr, [*jaxpr.constvars, *jaxpr.invars[len(walk.sums) :]], wanted, jaxpr.eqns
+        )
         values = iter(jax.core.eval_jaxpr(before, [], *self._closed.consts, *operands))
         inputs = []
         for scope, var, axes in walk.leaves:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jax_nuvec.primitives.lowering import UNREDUCED, refuse_unpartitioned
+from jax_nuvec.primitives.mesh_lowering import UNREDUCED, refuse_unpartitioned
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.product import product_p
 from jax_nuvec.primitives.reference import reference

@@ -1,7 +1,9 @@
 """Sees through the transposes and broadcasts that feed a product, so that XLA need not copy."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.interpreters import mlir
 
 from jax_nuvec.primitives.folding import dense_strides
@@ -18,6 +20,15 @@ class View(NamedTuple):
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(mlir.ir.RankedTensorType(value.type).shape)
+
+
+def plain_types(ctx: Any, values: Sequence[Any]) -> Any:
+    """The context for lowering a function of these values in place of the operands.
+
+    On one device, or inside shard_map, shardings have nothing more to say.
+    """
+    pairs = zip(values, ctx.avals_in, strict=True)
+    return ctx.replace(avals_in=[jax.core.ShapedArray(shape_of(x), y.dtype) for x, y in pairs])
 
 
 def _producer_name(value: Any) -> str | None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +15,8 @@ from jax_nuvec.runtime.device import attached_device
 from jax_nuvec.runtime.program import FORMAT_VERSION, Program, encode
 
 GEMM_TARGET = "nuvec_gemm"
-TARGETS = (GEMM_TARGET,)
+ELEMENTWISE_TARGET = "nuvec_elementwise"
+TARGETS = GEMM_TARGET, ELEMENTWISE_TARGET
 
 _REBUILD_ADVICE = "install jax_nuvec again on Linux, with a C++ compiler and pip's build isolation"
 
@@ -67,14 +69,17 @@ def require_recent_driver(driver: tuple[int, int]) -> None:
         )
 
 
-def run_program(
-    target: str, program: Program, operands: Sequence[jax.Array], result: jax.ShapeDtypeStruct
-) -> jax.Array:
-    """Traces a custom call that runs the program. Its workspace arrives uninitialised."""
+def run_program(target: str, program: Program, operands: Sequence[jax.Array], result: Any) -> Any:
+    """Traces a custom call that runs the program. Its workspace arrives uninitialised.
+
+    `result` is a shape and dtype, or a list of them.
+    """
     if attached_device():
         require_recent_driver(load_launcher().driver_version())
-    results = [result]
+    results, structure = jax.tree.flatten(result)
+    count = len(results)
     if program.workspace_bytes:
         results.append(jax.ShapeDtypeStruct((program.workspace_bytes,), np.uint8))
     attributes = encode(program, cubins.cubins_for(program.kernels))
-    return jax.ffi.ffi_call(target, results)(*operands, **attributes)[0]
+    written = jax.ffi.ffi_call(target, results)(*operands, **attributes)
+    return jax.tree.unflatten(structure, written[:count])

@@ -1,0 +1,77 @@
+"""The public element-wise functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
+
+from jax_nuvec.arguments import as_array
+from jax_nuvec.primitives.elementwise import Function, elementwise_p, record_of
+from jax_nuvec.primitives.epilogue import vary_like, widened
+from jax_nuvec.primitives.marking import left_p
+from jax_nuvec.primitives.translation import FLOATS, Translation, Untranslatable
+from jax_nuvec.settings import current_options
+from jax_nuvec.wrapping import require_function
+
+
+def _in_a_kernel(traced: ClosedJaxpr, types: Sequence[Any], arrays: Sequence[jax.Array]) -> Any:
+    """Raises `Untranslatable`."""
+    if others := [x.dtype for x in types if x.dtype not in FLOATS]:
+        raise Untranslatable(f"no kernel writes {others[0]}")
+    translation = Translation(traced, sums=0)
+    inputs = translation.inputs(*arrays)
+    if not inputs or jnp.broadcast_shapes(*(x.shape for x in inputs)) != translation.shape:
+        raise Untranslatable("its result is larger than the arrays that it reads")
+    # A product's tile and split must not make this compile again.
+    options = replace(current_options(), tile=None, split_k=None)
+    described = tuple((x.dtype, x.weak_type) for x in types)
+    function = Function(translation.formulas, described, options, translation.definition)
+    return elementwise_p.bind(*inputs, function=function)
+
+
+def _apply(name: str, fn: Callable[..., Any], *given: ArrayLike) -> Any:
+    if not given:
+        raise TypeError(f"{name} needs at least one array")
+    arrays = vary_like([as_array(name, f"arrays[{i}]", x) for i, x in enumerate(given)])
+    types, structure = jax.tree.flatten(jax.eval_shape(lambda *xs: fn(*xs), *arrays))
+    if not types:
+        raise TypeError(f"{name}: fn must return at least one array")
+
+    def apply_widely(*values: jax.Array) -> list[jax.Array]:
+        results = jax.tree.leaves(fn(*(x.astype(widened(x.dtype)) for x in values)))
+        return [jnp.asarray(x, like.dtype) for x, like in zip(results, types, strict=True)]
+
+    traced = jax.make_jaxpr(apply_widely)(*arrays)
+    try:
+        results = _in_a_kernel(traced, types, arrays)
+    except Untranslatable as reason:
+        first, *others = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays)
+        record = record_of(arrays[0], first, reason=str(reason))
+        results = [left_p.bind(first, record=record, options=current_options()), *others]
+    return jax.tree.unflatten(structure, results)
+
+
+def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as one kernel, for an element-wise JAX function of arrays that broadcast.
+
+    `fn` sees narrower floats widened to f32, and may return several arrays. Each is rounded once,
+    to the dtype that `fn` alone gives it. If no kernel can run `fn`, XLA does, and `explain` says
+    why.
+    """
+    require_function(fn, "elementwise(fn)(*arrays)")
+    return functools.wraps(fn, updated=())(lambda *arrays: _apply("elementwise", fn, *arrays))
+
+
+def add(a: ArrayLike, b: ArrayLike) -> jax.Array:
+    """`elementwise(jax.numpy.add)(a, b)`."""
+    return _apply("add", jnp.add, as_array("add", "a", a), as_array("add", "b", b))
+
+
+def exp(x: ArrayLike) -> jax.Array:
+    """`elementwise(jax.numpy.exp)(x)`."""
+    return _apply("exp", jnp.exp, as_array("exp", "x", x))

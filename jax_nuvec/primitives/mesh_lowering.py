@@ -1,0 +1,95 @@
+"""Lowers a product that XLA partitions over several devices."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
+
+from jax_nuvec.primitives import automatic_mesh, explicit_mesh
+from jax_nuvec.primitives.decisions import Decision, decide
+from jax_nuvec.primitives.layouts import Layout
+from jax_nuvec.primitives.lowering import lower_as_decided, lower_through_lax
+from jax_nuvec.primitives.parameters import Product
+from jax_nuvec.primitives.platforms import refuse_fall_back
+from jax_nuvec.primitives.records import Record
+from jax_nuvec.primitives.shards import ShardedProduct
+from jax_nuvec.primitives.views import see_through
+from jax_nuvec.runtime.device import Device
+
+UNREDUCED = "the result is unreduced"
+
+
+def refuse_unpartitioned(avals: Sequence[Any], product: Product, reason: str) -> None:
+    refuse_fall_back("product", avals[:2], product.options, reason, is_sharding=True)
+
+
+def _leave_unpartitioned(ctx: Any, operands: Sequence[Any], product: Product, reason: str) -> Any:
+    refuse_unpartitioned(ctx.avals_in, product, reason)
+    return lower_through_lax(ctx, operands, product, reason)
+
+
+def _decide_for_shards(sharded: ShardedProduct, layout: Layout, device: Device) -> Decision:
+    sizes = layout.local_sizes(layout.work)
+    return decide(sharded.local_product(layout), sizes, sharded.local_operands(layout), device)
+
+
+def _lower_on_explicit_mesh(
+    ctx: Any, operands: Sequence[Any], product: Product, device: Device, mesh: AbstractMesh
+) -> Any:
+    if ctx.avals_out[0].sharding.spec.unreduced:
+        return _leave_unpartitioned(ctx, operands, product, UNREDUCED)
+    views = [see_through(operand, on_explicit_mesh=True) for operand in operands]
+    sharded = ShardedProduct.of(ctx, views, product)
+    layout = explicit_mesh.layout_of(ctx, sharded, mesh)
+    # With batch_invariant the caller wants our kernel, whatever has to move.
+    if layout.has_exchange and not product.options.batch_invariant:
+        reason = "its shardings need an exchange between devices, which XLA plans better"
+        return _leave_unpartitioned(ctx, operands, product, reason)
+
+    def emit() -> Any:
+        return explicit_mesh.lower(ctx, [view.source for view in views], sharded, layout, mesh)
+
+    def describe(record: Record) -> Record:
+        return replace(record, notes=(*sharded.notes(layout), *record.notes))
+
+    decision = _decide_for_shards(sharded, layout, device)
+    return lower_as_decided(ctx, operands, product, decision, emit, describe)
+
+
+def _lower_on_automatic_mesh(
+    ctx: Any, operands: Sequence[Any], product: Product, device: Device
+) -> Any:
+    if reason := automatic_mesh.why_not(ctx):
+        return _leave_unpartitioned(ctx, operands, product, reason)
+    views = list(map(see_through, operands))
+    sharded = ShardedProduct.of(ctx, views, product)
+
+    def emit() -> Any:
+        if not automatic_mesh.has_devices(ctx):
+            return _leave_unpartitioned(ctx, operands, product, "the mesh's devices are absent")
+        return automatic_mesh.lower(ctx, [view.source for view in views], sharded, device)
+
+    def describe(record: Record) -> Record:
+        note = "the whole shape: XLA picks the shards later, so they are not listed or tuned"
+        return replace(record, notes=(note, *record.notes), tuned=False, _task=None)
+
+    # Each device's product is planned again, and may still be given back, once XLA has its shape.
+    decision = _decide_for_shards(sharded, sharded.undivided, device)
+    return lower_as_decided(ctx, operands, product, decision, emit, describe)
+
+
+def lower_on_mesh(ctx: Any, operands: Sequence[Any], product: Product, device: Device) -> Any:
+    """XLA would gather a bare custom call's operands whole."""
+    meshes = [aval.sharding.mesh for aval in (*ctx.avals_out, *ctx.avals_in)]
+    mesh = next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())
+    kinds = {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
+    if kinds - {AxisType.Manual} == {AxisType.Explicit}:
+        return _lower_on_explicit_mesh(ctx, operands, product, device, mesh)
+    is_in_shard_map = isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
+    if not (mesh.explicit_axes or is_in_shard_map):
+        return _lower_on_automatic_mesh(ctx, operands, product, device)
+    reason = "it is sharded over a mesh in which only some axes are automatic"
+    return _leave_unpartitioned(ctx, operands, product, reason)
