@@ -77,8 +77,8 @@ def test_a_wrong_result_never_wins(monkeypatch):
     best = tuning.shortlist(*planned._task[:3], 1)[0]
 
     def spoil_the_others(plan, *rest):
-        result = run_plan(plan, *rest)
-        return result if plan.choice == best.choice else result.at[-1].add(1)
+        (result,) = run_plan(plan, *rest)
+        return [result if plan.choice == best.choice else result.at[-1].add(1)]
 
     monkeypatch.setattr(lowering, "run_plan", spoil_the_others)
     favour_the_last_candidate(monkeypatch)
@@ -160,3 +160,13 @@ def test_processes_that_write_at_once_lose_nothing(path):
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(json.loads(path.read_text())["devices"]["card"]) == 75
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_on_a_mesh_it_tunes_the_shards_that_are_known(mesh):
+    a, b = OPERANDS
+    whole = like(2 * a.shape[0], a.shape[1], dtype=bf16)
+    with jax.set_mesh(mesh):
+        (record,) = nv.autotune(nv.matmul)(
+            whole.update(sharding=jax.NamedSharding(mesh, jax.P("x"))), b
+        )
+    assert record.tuned == plan_in_use().tuned == bool(mesh.explicit_axes)
