@@ -11,7 +11,7 @@ import simulation
 from checks import ON_GPU
 
 from emulation import run_program
-from jax_nuvec.primitives import lowering
+from jax_nuvec.primitives import elementwise, lowering
 from jax_nuvec.runtime import custom_call
 
 EVERYTHING_VARIABLE = "NUVEC_EMULATE_ALL"
@@ -23,6 +23,8 @@ slow_to_emulate = pytest.mark.skipif(
     reason=f"needs a GPU, or {EVERYTHING_VARIABLE}=1",
 )
 
+# By the name of their stand-in in simulation.py.
+_REAL_FUNCTIONS = {"run_plan": lowering.run_plan, "run_elementwise": elementwise.run_plan}
 # Part of jit's cache key, so that emulated and simulated calls never share an executable.
 _is_emulated = jax.make_user_context(default_value=False)
 
@@ -49,9 +51,10 @@ def on_emulator(function):
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """Products on a CPU device run their real kernels, and not the simulation's plain JAX."""
+    """Calls on a CPU device run their real kernels, and not the simulation's plain JAX."""
     if sys.platform != "linux":
         pytest.skip("the emulator needs Linux")
-    monkeypatch.setattr(simulation, "run_plan", on_emulator(lowering.run_plan))
+    for stand_in, real in _REAL_FUNCTIONS.items():
+        monkeypatch.setattr(simulation, stand_in, on_emulator(real))
     with _is_emulated(True):
         yield

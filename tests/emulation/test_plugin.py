@@ -12,7 +12,7 @@ import jax_nuvec as nv
 from emulation import plugin
 from emulation.plugin import emulated  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("emulated")
+pytestmark = [plugin.needs_emulator, pytest.mark.usefixtures("emulated")]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,11 @@ def test_an_epilogue(rng):
     a, b, bias = normals(rng, (72, 40), (40, 136), (136,))
     actual = nv.fused_matmul(a, b, epilogue, bias)
     assert_like_float64(actual, lambda a, b, bias: epilogue(a @ b, bias), a, b, bias, terms=40)
+
+
+def test_an_element_wise_kernel(rng):
+    x, y = normals(rng, (37, 40), (40,))
+    np.testing.assert_array_equal(nv.add(x, y), x + y)
 
 
 def test_subnormal_numbers_survive_although_xla_flushes_them():
