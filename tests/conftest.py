@@ -20,6 +20,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("checks")
 
 import simulation  # noqa: E402
+from emulation.plugin import emulated  # noqa: E402, F401
 from meshes import AXIS_TYPES, cpu_mesh  # noqa: E402
 
 import jax_nuvec as nv  # noqa: E402

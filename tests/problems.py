@@ -89,21 +89,26 @@ def elements(problem, matrix):
 
 
 def random_buffers(rng, problem):
-    matrices = problem.a, problem.b, *problem.inputs
     return [
         rng.standard_normal(elements(problem, x), np.float32).astype(DTYPES[x.dtype])
-        for x in matrices
+        for x in problem.operands
     ]
 
 
+def run_all(problem, program, buffers):
+    likes = [
+        jax.ShapeDtypeStruct((elements(problem, x),), DTYPES[x.dtype]) for x in problem.results
+    ]
+    if ON_GPU:
+        results = jax.jit(lambda *xs: run_program(GEMM_TARGET, program, xs, likes))(*buffers)
+    else:
+        results = emulation.run_program(program, buffers, likes)
+    return [view(np.asarray(x), problem, problem.result) for x in results]
+
+
 def run(problem, program, buffers):
-    result = jax.ShapeDtypeStruct(
-        (elements(problem, problem.result),), DTYPES[problem.result.dtype]
-    )
-    if not ON_GPU:
-        return view(*emulation.run_program(program, buffers, [result]), problem, problem.result)
-    call = jax.jit(lambda *operands: run_program(GEMM_TARGET, program, operands, result))
-    return view(np.asarray(call(*buffers)), problem, problem.result)
+    (result,) = run_all(problem, program, buffers)
+    return result
 
 
 def without_repair(program):

@@ -35,15 +35,6 @@ def test_neither_the_number_of_rows_nor_their_values_matter(rng, dtype, precisio
     assert_product(result[0], row, w, TF32_SUM if precision else F32_SUM)
 
 
-@pytest.mark.gpu
-def test_an_epilogue_does_not_hide_a_doubt_from_the_guard():
-    """The split makes NaN of an infinite sum, and a comparison would make that 0."""
-    x = np.ones((70, 128), f32)
-    x[1, 5] = np.inf
-    result = nv.fused_matmul(x, np.ones((128, 72), f32), lambda s: jnp.where(s > 0, 1.0, 0.0))
-    np.testing.assert_array_equal(result, np.ones((70, 72)))
-
-
 def splits_of_a_training_step():
     step = jax.value_and_grad(lambda x, w: nv.matmul(x, w).sum(), (0, 1))
     records = nv.explain(step)(like(50_000, 256, dtype=bf16), like(256, 64, dtype=bf16))

@@ -162,6 +162,11 @@ class Problem:
         inputs = tuple(matrix.transposed for matrix in self.inputs)
         return replace(self, a=self.b, b=self.a, result=self.result.transposed, inputs=inputs)
 
+    def with_gate(self) -> Self:
+        """The gate's weight takes the buffer after `b`."""
+        result, *inputs = (replace(x, buffer=x.buffer + 1) for x in (self.result, *self.inputs))
+        return replace(self, gate=replace(self.b, buffer=2), result=result, inputs=tuple(inputs))
+
     def bytes_of(self, matrix: Matrix) -> int:
         rows = matrix.rows if matrix.row_stride else 1
         columns = matrix.columns if matrix.column_stride else 1

@@ -29,12 +29,6 @@ class NeedsTwoKernels(Exception):
     """For a product with a gate."""
 
 
-def _with_gate(problem: Problem) -> Problem:
-    """The gate's weight takes the buffer after `b`."""
-    result, *inputs = (replace(x, buffer=x.buffer + 1) for x in (problem.result, *problem.inputs))
-    return replace(problem, gate=replace(problem.b, buffer=2), result=result, inputs=tuple(inputs))
-
-
 def decide(
     product: Product,
     sizes: Mapping[int, int],
@@ -59,7 +53,7 @@ def decide(
     problem = replace(problem, saves_sums=product.saves_sums)
     constraints = Constraints(options.tile, options.split_k, options.batch_invariant)
     if product.has_gate and not is_worth_one_kernel(
-        problem := _with_gate(problem), device, constraints
+        problem := problem.with_gate(), device, constraints
     ):
         raise NeedsTwoKernels
     tuned = tuned_plan(problem, device, constraints)
