@@ -1,0 +1,46 @@
+"""The launches of kernels/row_sum.cu."""
+
+from collections.abc import Sequence
+
+from jax_nuvec.codegen.arguments import Settings
+from jax_nuvec.codegen.source import make_kernel
+from jax_nuvec.planning.row_sum import Pass
+from jax_nuvec.runtime.device import Device
+from jax_nuvec.runtime.program import Address, Launch, Program
+
+_X, _RESULT, _WORKSPACE = range(3)
+
+
+def _launch(
+    step: Pass, source: Address, sums: Address, result_dtype: str, device: Device
+) -> Launch:
+    fields = source, sums, step.rows
+    settings: Settings = {
+        "Element": step.dtype,
+        "Result": result_dtype,
+        "PART_LENGTH": step.part_length,
+        "RUN": step.run,
+        "STAGED": step.is_staged,
+        "THREADS": step.threads,
+        "LANES": step.lanes,
+        "ROUNDS": step.rounds,
+        "RESIDENT_BLOCKS": step.resident,
+    }
+    name = f"nuvec_row_sum_{step.dtype}_{step.length}"
+    # A setting would be an int, which is too narrow.
+    length = f"constexpr i64 LENGTH = {step.length};"
+    kernel = make_kernel("row_sum.cu", name, device, fields, settings, length=length)
+    starts_early = device.architecture >= 90 and source.buffer == _WORKSPACE
+    return Launch(
+        kernel, fields, step.blocks, step.threads, step.shared_bytes, starts_early=starts_early
+    )
+
+
+def row_sum_program(passes: Sequence[Pass], result_dtype: str, device: Device) -> Program:
+    launches, source, used = [], Address(_X), 0
+    for step in passes[:-1]:
+        partials = Address(_WORKSPACE, used)
+        launches.append(_launch(step, source, partials, "f32", device))
+        source, used = partials, used + step.workspace_bytes
+    launches.append(_launch(passes[-1], source, Address(_RESULT), result_dtype, device))
+    return Program(tuple(launches), used)
