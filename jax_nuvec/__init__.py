@@ -9,6 +9,7 @@ from jax_nuvec.explanation import explain
 from jax_nuvec.exporting import export_checks
 from jax_nuvec.fused import fused_matmul, gated_linear, gemm, linear
 from jax_nuvec.products import dot_general, einsum, matmul
+from jax_nuvec.reductions import row_sum
 from jax_nuvec.settings import options
 from jax_nuvec.tuning import autotune
 
@@ -26,4 +27,5 @@ __all__ = [
     "linear",
     "matmul",
     "options",
+    "row_sum",
 ]

@@ -14,7 +14,8 @@ from jax_nuvec.runtime.device import attached_device
 from jax_nuvec.runtime.program import FORMAT_VERSION, Program, encode
 
 GEMM_TARGET = "nuvec_gemm"
-TARGETS = (GEMM_TARGET,)
+ROW_SUM_TARGET = "nuvec_row_sum"
+TARGETS = GEMM_TARGET, ROW_SUM_TARGET
 
 _REBUILD_ADVICE = "install jax_nuvec again on Linux, with a C++ compiler and pip's build isolation"
 

@@ -1,0 +1,73 @@
+"""The primitive behind `row_sum`: its types, its derivatives and its batching rule."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_nuvec.primitives import row_sum_lowering as lowering
+from jax_nuvec.primitives.parameters import Options
+from jax_nuvec.runtime.device import attached_device
+
+row_sum_p = Primitive("nuvec_row_sum")
+"""Its `dtype` is the result's: the operand's, or f32 for one device's share of a sum."""
+
+
+def sum_rows(x: jax.Array, options: Options) -> jax.Array:
+    aval = jax.typeof(x)
+    # From JAX 0.12 on, no lowering may see such a type.
+    if aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced:
+        if options.target or attached_device():
+            lowering.refuse_fall_back(aval, options, "x is unreduced", is_sharding=True)
+        return lowering.reference(x, dtype=x.dtype)
+    # A product's tile and split must not make a sum compile again.
+    own = Options(None, None, options.batch_invariant, options.strict, options.target)
+    return row_sum_p.bind(x, dtype=x.dtype, options=own)
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(dtype: np.dtype, options: Options) -> Callable[[jax.Array], jax.Array]:
+    def nuvec_row_sum(x: jax.Array) -> jax.Array:
+        return row_sum_p.bind(x, dtype=dtype, options=options)
+
+    return jax.jit(nuvec_row_sum)
+
+
+def _run_eagerly(x: jax.Array, *, dtype: np.dtype, options: Options) -> jax.Array:
+    with jax.disable_jit(False):
+        return _jitted(dtype, options)(x)
+
+
+def _abstract_eval(x: Any, *, dtype: np.dtype, options: Options) -> Any:
+    return jax.make_jaxpr(functools.partial(lowering.reference, dtype=dtype))(x).out_avals[0]
+
+
+def _transpose(cotangent: jax.Array, x: Any, **_: Any) -> list[jax.Array]:
+    like = x.aval.to_ct_aval()
+    sharding = None if like.sharding.mesh.empty else like.sharding
+    leading = tuple(range(cotangent.ndim))
+    return [lax.broadcast_in_dim(cotangent, like.shape, leading, out_sharding=sharding)]
+
+
+def _batch(
+    _: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    """The mapped axis stays where it is, unless it is the last."""
+    (x,), (axis,) = operands, axes
+    if axis is not None and axis == x.ndim - 1:
+        x, axis = jnp.swapaxes(x, -1, -2), axis - 1
+    return row_sum_p.bind(x, **params), axis
+
+
+row_sum_p.def_impl(_run_eagerly)
+row_sum_p.def_abstract_eval(_abstract_eval)
+ad.deflinear2(row_sum_p, _transpose)
+batching.fancy_primitive_batchers[row_sum_p] = _batch
+mlir.register_lowering(row_sum_p, lowering.lower_elsewhere)
+mlir.register_lowering(row_sum_p, lowering.lower_for_cuda, platform="cuda")

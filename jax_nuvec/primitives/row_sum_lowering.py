@@ -1,0 +1,162 @@
+"""Lowers a row sum to our custom call, or to lax where no kernel covers it.
+
+To the code that judges dtypes and devices and divides work over a mesh, it is a product with ones.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from jax_nuvec.codegen.row_sum import row_sum_program
+from jax_nuvec.planning.row_sum import NAME, Pass, plan_row_sum
+from jax_nuvec.primitives import automatic_mesh, explicit_mesh, records
+from jax_nuvec.primitives.contraction import Contraction
+from jax_nuvec.primitives.epilogue import widened
+from jax_nuvec.primitives.folding import dense_strides
+from jax_nuvec.primitives.lowering import KERNEL_DTYPES, _is_partitioned_by_xla, _why_no_kernel
+from jax_nuvec.primitives.parameters import Options, Product
+from jax_nuvec.primitives.shards import ShardedProduct
+from jax_nuvec.primitives.views import View
+from jax_nuvec.runtime import custom_call
+from jax_nuvec.runtime.device import Device, device_to_plan_for
+
+
+def reference(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
+    return lax.reduce_sum(x.astype(widened(x.dtype)), (x.ndim - 1,)).astype(dtype)
+
+
+def run_plan(
+    passes: Sequence[Pass], device: Device, x: jax.Array, result: jax.ShapeDtypeStruct
+) -> jax.Array:
+    program = row_sum_program(passes, KERNEL_DTYPES[result.dtype.name], device)
+    return custom_call.run_program(custom_call.ROW_SUM_TARGET, program, [x], result)
+
+
+def refuse_fall_back(x: Any, options: Options, reason: str, *, is_sharding: bool = False) -> None:
+    """On one device the sum would be batch-invariant, and XLA's is not."""
+    for option in "strict", *["batch_invariant"] * is_sharding:
+        if getattr(options, option) and not records.is_recording():
+            raise NotImplementedError(
+                f"the row sum of {x.str_short()} would run in XLA, since {reason},"
+                f" and {option}=True forbids it"
+            )
+
+
+def _record(ctx: Any, shape: Sequence[int], **facts: Any) -> records.Record:
+    dtypes = (aval.dtype.name for aval in (ctx.avals_in[0], ctx.avals_out[0]))
+    return records.Record(1, math.prod(shape[:-1]), 1, shape[-1], *dtypes, **facts)
+
+
+def _lower_through_lax(ctx: Any, x: Any, reason: str) -> Any:
+    if records.is_recording():
+        return records.emit_marker(ctx, _record(ctx, ctx.avals_in[0].shape, reason=reason), [x])
+    rule = functools.partial(reference, dtype=ctx.avals_out[0].dtype)
+    return mlir.lower_fun(rule, multiple_results=False)(ctx, x)
+
+
+def _plan(ctx: Any, shape: Sequence[int], device: Device) -> tuple[Pass, ...]:
+    dtype = KERNEL_DTYPES[ctx.avals_in[0].dtype.name]
+    return plan_row_sum(math.prod(shape[:-1]), shape[-1], dtype, device)
+
+
+def _emit_record(
+    ctx: Any, x: Any, shape: Sequence[int], device: Device, notes: Sequence[str] = ()
+) -> Any:
+    passes = _plan(ctx, shape, device)
+    record = _record(
+        ctx,
+        shape,
+        kernel=NAME,
+        split_k=passes[0].parts,
+        workspace_bytes=sum(step.workspace_bytes for step in passes),
+        notes=tuple(notes),
+    )
+    return records.emit_marker(ctx, record, [x])
+
+
+def _lower_to_kernel(ctx: Any, x: Any, device: Device) -> Any:
+    (aval,), (result,) = ctx.avals_in, ctx.avals_out
+    if records.is_recording():
+        return _emit_record(ctx, x, aval.shape, device)
+    like = jax.ShapeDtypeStruct(result.shape, result.dtype)
+    call = functools.partial(run_plan, _plan(ctx, aval.shape, device), device, result=like)
+    plain = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype)])
+    return mlir.lower_fun(call, multiple_results=False)(plain, x)
+
+
+def _as_product(ctx: Any, options: Options) -> tuple[Any, Product]:
+    """The context and parameters of `x @ ones`. Its partial sums travel in f32, as lax's do."""
+    (aval,), (result,) = ctx.avals_in, ctx.avals_out
+    labels = tuple(range(aval.ndim))
+    product = Product(
+        Contraction(labels, labels[-1:], labels[:-1]),
+        lax.DotAlgorithmPreset.F32_F32_F32,
+        result.dtype,
+        None,
+        options,
+        unfused_dtype=np.dtype(np.float32),
+    )
+    ones = jax.core.ShapedArray(aval.shape[-1:], aval.dtype)
+    return ctx.replace(avals_in=[aval, ones]), product
+
+
+def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
+    (aval,), (product_ctx, product) = ctx.avals_in, _as_product(ctx, options)
+
+    def leave(reason: str) -> Any:
+        refuse_fall_back(aval, options, reason, is_sharding=True)
+        return _lower_through_lax(ctx, x, reason)
+
+    def bind(shard: jax.Array, _: jax.Array, *, product: Product) -> jax.Array:
+        return ctx.primitive.bind(shard, dtype=product.dtype, options=options)
+
+    sources = x, mlir.ir_constant(np.ones((), aval.dtype))
+    views = View(x, dense_strides(aval.shape)), View(sources[1], (0,))
+    sharded = replace(ShardedProduct.of(product_ctx, views, product), bind=bind)
+    mesh = jax.sharding.get_abstract_mesh() if aval.sharding.mesh.empty else aval.sharding.mesh
+    kinds = {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
+    if kinds - {AxisType.Manual} == {AxisType.Explicit}:
+        layout = explicit_mesh.layout_of(product_ctx, sharded, mesh)
+        if records.is_recording():
+            shape = list(layout.local_sizes(layout.work).values())
+            return _emit_record(ctx, x, shape, device, sharded.notes(layout))
+        return explicit_mesh.lower(product_ctx, sources, sharded, layout, mesh)
+    if kinds - {AxisType.Auto} or isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        return leave("it is sharded over a mesh in which only some axes are automatic")
+    if reason := automatic_mesh.why_not(ctx):
+        return leave(reason)
+    if records.is_recording():
+        notes = ["the whole shape: XLA picks the shards later"]
+        return _emit_record(ctx, x, aval.shape, device, notes)
+    if not automatic_mesh.has_devices(ctx):
+        return leave("the mesh's devices are absent")
+    return automatic_mesh.lower(product_ctx, sources, sharded, device)
+
+
+def lower_for_cuda(ctx: Any, x: Any, *, dtype: np.dtype, options: Options) -> Any:
+    (aval,) = ctx.avals_in
+    if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
+        return _lower_through_lax(ctx, x, "it is offloaded to the host")
+    if 0 in aval.shape:
+        return _lower_through_lax(ctx, x, "there is nothing to add")
+    exporting = ctx.module_context.lowering_parameters.for_export
+    device = device_to_plan_for(options.target, exporting=exporting)
+    if reason := _why_no_kernel(*_as_product(ctx, options), device):
+        refuse_fall_back(aval, options, reason)
+        return _lower_through_lax(ctx, x, reason)
+    if _is_partitioned_by_xla(ctx):
+        return _lower_on_mesh(ctx, x, options, device)
+    return _lower_to_kernel(ctx, x, device)
+
+
+def lower_elsewhere(ctx: Any, x: Any, **_: Any) -> Any:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    return _lower_through_lax(ctx, x, f"the platform is {' or '.join(platforms)}")
