@@ -21,10 +21,10 @@ row_sum_p = Primitive("nuvec_row_sum")
 
 def sum_rows(x: jax.Array, options: Options) -> jax.Array:
     aval = jax.typeof(x)
-    # From JAX 0.12 on, no lowering may see such a type.
-    if aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced:
+    # From JAX 0.12 on no lowering may see an unreduced type, which a reduced one's cotangent has.
+    if any(axes.unreduced or axes.reduced for axes in (aval.sharding.spec, aval.manual_axis_type)):
         if options.target or attached_device():
-            lowering.refuse_fall_back(aval, options, "x is unreduced", is_sharding=True)
+            lowering.refuse_fall_back(aval, options, "x is reduced or unreduced", is_sharding=True)
         return lowering.reference(x, dtype=x.dtype)
     # A product's tile and split must not make a sum compile again.
     own = Options(None, None, options.batch_invariant, options.strict, options.target)
@@ -49,7 +49,7 @@ def _abstract_eval(x: Any, *, dtype: np.dtype, options: Options) -> Any:
 
 
 def _transpose(cotangent: jax.Array, x: Any, **_: Any) -> list[jax.Array]:
-    like = x.aval.to_ct_aval()
+    like = x.aval
     sharding = None if like.sharding.mesh.empty else like.sharding
     leading = tuple(range(cotangent.ndim))
     return [lax.broadcast_in_dim(cotangent, like.shape, leading, out_sharding=sharding)]

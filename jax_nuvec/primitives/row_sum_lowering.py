@@ -129,7 +129,7 @@ def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
             shape = list(layout.local_sizes(layout.work).values())
             return _emit_record(ctx, x, shape, device, sharded.notes(layout))
         return explicit_mesh.lower(product_ctx, sources, sharded, layout, mesh)
-    if kinds - {AxisType.Auto} or isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+    if mesh.explicit_axes or isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
         return leave("it is sharded over a mesh in which only some axes are automatic")
     if reason := automatic_mesh.why_not(ctx):
         return leave(reason)
