@@ -241,10 +241,11 @@ def test_unreduced_and_reduced_operands(rng, explicit_mesh, allow_fall_back):
         return jax.reshard(row_sum(x), jax.P())
 
     def reduced(row_sum, a, b):
-        return jax.grad(lambda x: row_sum(jax.reshard(x, jax.P(reduced={"x"})))[0])(a @ b)
+        sums, pull_back = jax.vjp(lambda x: row_sum(jax.reshard(x, jax.P(reduced={"x"}))), a)
+        return pull_back(jax.reshard(b[0], jax.typeof(sums).to_ct_aval().sharding))
 
     a, b = normal(rng, (4, 4)), normal(rng, (4, 4))
     sharded = place(explicit_mesh, a, None, "y"), place(explicit_mesh, b, "y", None)
-    for fn, operands in (unreduced, sharded), (reduced, (a, b)):
+    for fn, operands in (unreduced, sharded), (reduced, [place(explicit_mesh, x) for x in (a, b)]):
         ours, lax = (jax.jit(fn, static_argnums=0)(x, *operands) for x in (nv.row_sum, plain_sum))
         np.testing.assert_allclose(ours, lax, rtol=1e-5, atol=1e-5)
