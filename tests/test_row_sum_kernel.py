@@ -140,7 +140,9 @@ def test_no_spills(target, dtype, length):
     device = TARGETS[target]
     passes = plan_row_sum(math.ceil(2**26 / length), length, dtype, device)
     for kernel in row_sum_program(passes, dtype, device).kernels:
-        assert " 0 bytes stack frame, 0 bytes spill stores" in compile_kernel(kernel).log
+        log = compile_kernel(kernel).log
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        assert "warning" not in log
 
 
 @pytest.mark.gpu

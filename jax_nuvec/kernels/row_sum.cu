@@ -91,7 +91,7 @@ inline void add_across_lanes(f32 (&sums)[ROUNDS]) {
 #pragma unroll
   for (f32& sum : sums) sum = sum_over_neighbours<(LANES < WARP ? LANES : WARP)>(sum);
   if constexpr (LANES > WARP) {
-    constexpr int ROW_WARPS = LANES / WARP;
+    constexpr int ROW_WARPS = ceil_div(LANES, WARP);
     __shared__ f32 shares[ROUNDS][WARPS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round)

@@ -88,7 +88,8 @@ def _plan_pass(rows: int, length: int, dtype: str, device: Device, choices: Choi
     item_bytes, threads = ITEM_BYTES[dtype], choices.threads
     run = math.gcd(length, _LOAD_BYTES // item_bytes)
     is_staged = choices.always_staged or run * item_bytes < _LOAD_BYTES
-    longest = min(choices.part_bytes // item_bytes, threads * _MOST_STAGED_READS * run)
+    most_reads = _MOST_STAGED_READS if is_staged else _MOST_LOADS
+    longest = min(choices.part_bytes // item_bytes, threads * most_reads * run)
     if (parts := ceil_div(length, longest)) > 1:
         part_length = round_up(ceil_div(length, parts), CACHE_LINE // item_bytes)
         return Pass(rows, length, dtype, part_length, run, is_staged, threads, threads, 1)
