@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import simulation
 from checks import DTYPES, assert_close, assert_like_float64, bf16, f32, like, normal, widened
-from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh
 from meshes import compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
+from jax_nuvec.primitives import platforms
 from jax_nuvec.primitives import row_sum_lowering as lowering
-from jax_nuvec.primitives.row_sum import row_sum_p
 
 
 @pytest.fixture(autouse=True)
@@ -28,16 +27,21 @@ def simulated_sums(monkeypatch):
         sums = x.reshape(shapes[-1]).astype(f32).sum(-1)
         return sums.reshape(result.shape).astype(result.dtype)
 
-    def lower(ctx, x, **params):
-        if not simulation.is_enabled.value or tuple(ctx.module_context.platforms) != ("cpu",):
-            return lowering.lower_elsewhere(ctx, x, **params)
-        with monkeypatch.context() as patch:
-            patch.setattr(lowering, "run_plan", run_plan)
-            return lowering.lower_for_cuda(ctx, x, **params)
+    def is_simulated(ctx):
+        return simulation.is_enabled.value and tuple(ctx.module_context.platforms) == ("cpu",)
 
-    mlir.register_lowering(row_sum_p, lower, platform="cpu")
-    yield shapes
-    mlir.register_lowering(row_sum_p, lowering.lower_elsewhere, platform="cpu")
+    def platforms_of(ctx, usual=platforms.platforms_of):
+        return ("cuda",) if is_simulated(ctx) else usual(ctx)
+
+    def lower_to_kernel(ctx, *arguments, usual=lowering._lower_to_kernel):
+        with monkeypatch.context() as patch:
+            if is_simulated(ctx):
+                patch.setattr(lowering, "run_plan", run_plan)
+            return usual(ctx, *arguments)
+
+    monkeypatch.setattr(platforms, "platforms_of", platforms_of)
+    monkeypatch.setattr(lowering, "_lower_to_kernel", lower_to_kernel)
+    return shapes
 
 
 def plain_sum(x):
@@ -49,8 +53,8 @@ def assert_row_sums(actual, x):
     assert_close(actual, widened(x).sum(-1), abs(widened(x)).sum(-1))
 
 
-def lowered_for(platforms, fn, *args):
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=platforms).as_text()
+def lowered_for(targets, fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=targets).as_text()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -83,7 +87,8 @@ def test_bad_input(x, error, complaint):
 def test_vmap_is_one_kernel(rng, axis):
     x, mapped = normal(rng, (3, 4, 5)), jax.vmap(nv.row_sum, axis)
     assert_row_sums(jax.jit(mapped)(x), np.moveaxis(x, axis, 0))
-    assert [record.kernel for record in nv.explain(mapped)(x)] == ["row_sum"]
+    (record,) = nv.explain(mapped)(x)
+    assert (record.kernel, record.notes) == ("row_sum", ("XLA lays out x",) * (axis == 2))
 
 
 @pytest.mark.parametrize(

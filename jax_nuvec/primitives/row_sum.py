@@ -1,22 +1,19 @@
 """The primitive behind `row_sum`: its types, its derivatives and its batching rule."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
+from jax_nuvec.primitives import platforms
 from jax_nuvec.primitives import row_sum_lowering as lowering
 from jax_nuvec.primitives.parameters import Options
 from jax_nuvec.runtime.device import attached_device
-
-row_sum_p = Primitive("nuvec_row_sum")
-"""Its `dtype` is the result's: the operand's, or f32 for one device's share of a sum."""
 
 
 def sum_rows(x: jax.Array, options: Options) -> jax.Array:
@@ -24,24 +21,12 @@ def sum_rows(x: jax.Array, options: Options) -> jax.Array:
     # From JAX 0.12 on no lowering may see an unreduced type, which a reduced one's cotangent has.
     if any(axes.unreduced or axes.reduced for axes in (aval.sharding.spec, aval.manual_axis_type)):
         if options.target or attached_device():
-            lowering.refuse_fall_back(aval, options, "x is reduced or unreduced", is_sharding=True)
+            reason = "x is reduced or unreduced"
+            platforms.refuse_fall_back("row sum", [aval], options, reason, is_sharding=True)
         return lowering.reference(x, dtype=x.dtype)
     # A product's tile and split must not make a sum compile again.
     own = Options(None, None, options.batch_invariant, options.strict, options.target)
     return row_sum_p.bind(x, dtype=x.dtype, options=own)
-
-
-@functools.lru_cache(maxsize=64)
-def _jitted(dtype: np.dtype, options: Options) -> Callable[[jax.Array], jax.Array]:
-    def nuvec_row_sum(x: jax.Array) -> jax.Array:
-        return row_sum_p.bind(x, dtype=dtype, options=options)
-
-    return jax.jit(nuvec_row_sum)
-
-
-def _run_eagerly(x: jax.Array, *, dtype: np.dtype, options: Options) -> jax.Array:
-    with jax.disable_jit(False):
-        return _jitted(dtype, options)(x)
 
 
 def _abstract_eval(x: Any, *, dtype: np.dtype, options: Options) -> Any:
@@ -65,9 +50,10 @@ def _batch(
     return row_sum_p.bind(x, **params), axis
 
 
-row_sum_p.def_impl(_run_eagerly)
-row_sum_p.def_abstract_eval(_abstract_eval)
+row_sum_p = platforms.define(
+    "nuvec_row_sum", _abstract_eval, lowering.lower_for_cuda, lowering.lower_elsewhere
+)
+"""Its `dtype` is the result's: the operand's, or f32 for one device's share of a sum."""
+
 ad.deflinear2(row_sum_p, _transpose)
 batching.fancy_primitive_batchers[row_sum_p] = _batch
-mlir.register_lowering(row_sum_p, lowering.lower_elsewhere)
-mlir.register_lowering(row_sum_p, lowering.lower_for_cuda, platform="cuda")

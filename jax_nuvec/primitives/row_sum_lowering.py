@@ -1,7 +1,4 @@
-"""Lowers a row sum to our custom call, or to lax where no kernel covers it.
-
-To the code that judges dtypes and devices and divides work over a mesh, it is a product with ones.
-"""
+"""Lowers a row sum to our custom call, or to lax where no kernel covers it."""
 
 import functools
 import math
@@ -17,16 +14,16 @@ from jax.sharding import AxisType
 
 from jax_nuvec.codegen.row_sum import row_sum_program
 from jax_nuvec.planning.row_sum import NAME, Pass, plan_row_sum
-from jax_nuvec.primitives import automatic_mesh, explicit_mesh, records
+from jax_nuvec.primitives import automatic_mesh, explicit_mesh, platforms, records
 from jax_nuvec.primitives.contraction import Contraction
 from jax_nuvec.primitives.epilogue import widened
 from jax_nuvec.primitives.folding import dense_strides
-from jax_nuvec.primitives.lowering import KERNEL_DTYPES, _is_partitioned_by_xla, _why_no_kernel
 from jax_nuvec.primitives.parameters import Options, Product
+from jax_nuvec.primitives.platforms import KERNEL_DTYPES
 from jax_nuvec.primitives.shards import ShardedProduct
-from jax_nuvec.primitives.views import View
+from jax_nuvec.primitives.views import View, see_through
 from jax_nuvec.runtime import custom_call
-from jax_nuvec.runtime.device import Device, device_to_plan_for
+from jax_nuvec.runtime.device import Device
 
 
 def reference(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
@@ -38,16 +35,6 @@ def run_plan(
 ) -> jax.Array:
     program = row_sum_program(passes, KERNEL_DTYPES[result.dtype.name], device)
     return custom_call.run_program(custom_call.ROW_SUM_TARGET, program, [x], result)
-
-
-def refuse_fall_back(x: Any, options: Options, reason: str, *, is_sharding: bool = False) -> None:
-    """On one device the sum would be batch-invariant, and XLA's is not."""
-    for option in "strict", *["batch_invariant"] * is_sharding:
-        if getattr(options, option) and not records.is_recording():
-            raise NotImplementedError(
-                f"the row sum of {x.str_short()} would run in XLA, since {reason},"
-                f" and {option}=True forbids it"
-            )
 
 
 def _record(ctx: Any, shape: Sequence[int], **facts: Any) -> records.Record:
@@ -85,7 +72,8 @@ def _emit_record(
 def _lower_to_kernel(ctx: Any, x: Any, device: Device) -> Any:
     (aval,), (result,) = ctx.avals_in, ctx.avals_out
     if records.is_recording():
-        return _emit_record(ctx, x, aval.shape, device)
+        is_copied = see_through(x).strides != dense_strides(aval.shape)
+        return _emit_record(ctx, x, aval.shape, device, ["XLA lays out x"] * is_copied)
     like = jax.ShapeDtypeStruct(result.shape, result.dtype)
     call = functools.partial(run_plan, _plan(ctx, aval.shape, device), device, result=like)
     plain = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype)])
@@ -109,10 +97,11 @@ def _as_product(ctx: Any, options: Options) -> tuple[Any, Product]:
 
 
 def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
+    """Divides the work as it would be divided for `x @ ones`."""
     (aval,), (product_ctx, product) = ctx.avals_in, _as_product(ctx, options)
 
     def leave(reason: str) -> Any:
-        refuse_fall_back(aval, options, reason, is_sharding=True)
+        platforms.refuse_fall_back("row sum", [aval], options, reason, is_sharding=True)
         return _lower_through_lax(ctx, x, reason)
 
     def bind(shard: jax.Array, _: jax.Array, *, product: Product) -> jax.Array:
@@ -142,21 +131,16 @@ def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
 
 
 def lower_for_cuda(ctx: Any, x: Any, *, dtype: np.dtype, options: Options) -> Any:
-    (aval,) = ctx.avals_in
-    if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
-        return _lower_through_lax(ctx, x, "it is offloaded to the host")
-    if 0 in aval.shape:
+    if 0 in ctx.avals_in[0].shape:
         return _lower_through_lax(ctx, x, "there is nothing to add")
-    exporting = ctx.module_context.lowering_parameters.for_export
-    device = device_to_plan_for(options.target, exporting=exporting)
-    if reason := _why_no_kernel(*_as_product(ctx, options), device):
-        refuse_fall_back(aval, options, reason)
+    device = platforms.device_for(ctx, options)
+    if reason := platforms.why_no_kernel(ctx, device):
+        platforms.refuse_fall_back("row sum", ctx.avals_in, options, reason)
         return _lower_through_lax(ctx, x, reason)
-    if _is_partitioned_by_xla(ctx):
+    if platforms.is_partitioned_by_xla(ctx):
         return _lower_on_mesh(ctx, x, options, device)
     return _lower_to_kernel(ctx, x, device)
 
 
 def lower_elsewhere(ctx: Any, x: Any, **_: Any) -> Any:
-    platforms = ctx.platforms or ctx.module_context.platforms
-    return _lower_through_lax(ctx, x, f"the platform is {' or '.join(platforms)}")
+    return _lower_through_lax(ctx, x, platforms.why_not_cuda(ctx))
