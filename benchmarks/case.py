@@ -1,10 +1,12 @@
-"""What a row of a suite multiplies, and who takes part."""
+"""What a row of a suite computes, and who takes part."""
 
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
+
+from benchmarks.streams import STREAMS
 
 # "f32" is true f32. The last two are f32 too, multiplied with the precision they name.
 DTYPES = {
@@ -46,13 +48,21 @@ class Case:
     has_bias: bool = False
     fusion: str | None = None
     """A key of FUSIONS, for layout nn and no batch: "gelu", after the bias, or "swiglu"."""
+    stream: str | None = None
+    """A key of STREAMS, in place of a product: M results, each from K values of each operand."""
     data: str = "normal"
     is_timed: bool = True
     variants: tuple[Variant, ...] = (OURS,)
     peers: tuple[str, ...] = ("xla", "cublas")
 
     @property
+    def stream_shape(self) -> tuple[int, ...]:
+        return (self.m, self.k) if self.stream and STREAMS[self.stream].is_sum else (self.m,)
+
+    @property
     def name(self) -> str:
+        if self.stream:
+            return f"{self.stream} {self.dtype} {'x'.join(map(str, self.stream_shape))}"
         words = [self.dtype, f"{self.m}x{self.n}x{self.k}", self.layout]
         if self.batch > 1:
             words.insert(1, f"{self.batch} ×")
@@ -71,11 +81,16 @@ class Case:
 
     @property
     def flops(self) -> int:
+        if self.stream:
+            return self.m * self.k
         return 2 * self.weights * self.batch * self.m * self.n * self.k
 
     @property
     def bytes_moved(self) -> int:
-        elements = self.m * self.k + (self.weights * self.k + self.m + self.has_bias) * self.n
+        if self.stream:
+            elements = self.m * (STREAMS[self.stream].operands * self.k + 1)
+        else:
+            elements = self.m * self.k + (self.weights * self.k + self.m + self.has_bias) * self.n
         return self.batch * elements * jnp.dtype(DTYPES[self.dtype]).itemsize
 
     def shrunk(self, factor: int) -> "Case":

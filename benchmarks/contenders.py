@@ -11,8 +11,9 @@ from jax import lax
 
 import jax_nuvec as nv
 from benchmarks.case import ALPHA, BETA, Case, Variant
-from benchmarks.fusions import FUSIONS
+from benchmarks.fusions import FUSIONS, Fusion
 from benchmarks.operands import Operands, transposed_by
+from benchmarks.streams import STREAMS, Stream
 from jax_nuvec import timing
 from jax_nuvec.machine import on_gpu
 
@@ -79,8 +80,14 @@ def _dimension_numbers(case: Case) -> lax.DotDimensionNumbers:
     return ((len(batch) + a_axis,), (len(batch) + b_axis,)), (batch, batch)
 
 
+def _listed_operation(case: Case) -> Fusion | Stream | None:
+    if case.stream:
+        return STREAMS[case.stream]
+    return FUSIONS[case.fusion] if case.fusion else None
+
+
 def our_product(case: Case, variant: Variant) -> Product:
-    precision = _PRECISIONS[variant.dtype or case.dtype]
+    precision, operation = _PRECISIONS[variant.dtype or case.dtype], _listed_operation(case)
 
     def product(a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         with nv.options(strict=True, **variant.options):
@@ -89,17 +96,17 @@ def our_product(case: Case, variant: Variant) -> Product:
             a, b = transposed_by(case.layout, a, b)
             return nv.gemm(a, b, bias, alpha=ALPHA, beta=BETA, precision=precision)
 
-    def layer(*operands: jax.Array) -> jax.Array:
-        assert case.fusion is not None
+    def listed(*operands: jax.Array) -> jax.Array:
+        assert operation is not None
         with nv.options(strict=True, **variant.options):
-            return FUSIONS[case.fusion].ours(*operands)
+            return operation.ours(*operands)
 
-    return layer if case.fusion else product
+    return listed if operation else product
 
 
 def _xla_product(case: Case, dtype: str) -> Product:
-    if case.fusion:
-        return FUSIONS[case.fusion].plain
+    if operation := _listed_operation(case):
+        return operation.plain
 
     def product(a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         total = lax.dot_general(a, b, _dimension_numbers(case), _PRECISIONS[dtype])

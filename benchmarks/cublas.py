@@ -1,4 +1,4 @@
-"""cuBLAS as PyTorch calls it, on JAX's own buffers. Importing this imports PyTorch."""
+"""cuBLAS as PyTorch calls it, or its own kernels, on JAX's buffers. This imports PyTorch."""
 
 import functools
 import time
@@ -57,6 +57,11 @@ _FUSIONS: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, w, bias: torch._addmm_activation(bias, x, w, use_gelu=True),
     "swiglu": lambda x, w_gate, w_up: torch.nn.functional.silu(x @ w_gate) * (x @ w_up),
 }
+_STREAMS: dict[str, Callable[..., Any]] = {
+    "add": torch.add,
+    "exp": torch.exp,
+    "row_sum": lambda x: x.sum(-1),
+}
 
 
 class TorchContender:
@@ -67,7 +72,10 @@ class TorchContender:
         pass
 
     def bind(self, operands: Sequence[jax.Array]) -> Callable[[], Any]:
-        a, b, *rest = map(torch.from_dlpack, jax.block_until_ready(operands))
+        tensors = map(torch.from_dlpack, jax.block_until_ready(operands))
+        if self._case.stream:
+            return functools.partial(_STREAMS[self._case.stream], *tensors)
+        a, b, *rest = tensors
         a, b = transposed_by(self._case.layout, a, b)
 
         def call() -> Any:

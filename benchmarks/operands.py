@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.case import ALPHA, BETA, DTYPES, Case
 from benchmarks.fusions import FUSIONS
+from benchmarks.streams import STREAMS, StreamReference
 from jax_nuvec.verification import Reference
 
 Operands = tuple[jax.Array, ...]
@@ -55,8 +56,15 @@ def transposed_by(layout: str, a: Any, b: Any) -> tuple[Any, Any]:
     )
 
 
+def _draw_stream(case: Case, count: int, seed: int) -> Operands:
+    keys = jax.random.split(jax.random.key(seed), count)
+    return tuple(jax.random.normal(x, case.stream_shape).astype(DTYPES[case.dtype]) for x in keys)
+
+
 def drawer(case: Case) -> Callable[[int], Operands]:
     """A function from a seed to the operands, as they are stored."""
+    if case.stream:
+        return jax.jit(functools.partial(_draw_stream, case, STREAMS[case.stream].operands))
     batch = (case.batch,) if case.batch > 1 else ()
     shapes = (*batch, case.m, case.k), (*batch, case.k, case.n), (case.n,)
 
@@ -78,6 +86,8 @@ def drawer(case: Case) -> Callable[[int], Operands]:
 
 
 def reference_for(case: Case, operands: Operands) -> Reference:
+    if case.stream:
+        return StreamReference(STREAMS[case.stream], *map(np.asarray, operands))
     if case.fusion:
         return FUSIONS[case.fusion].reference(*map(np.asarray, operands))
     a, b, *bias = map(np.asarray, operands)

@@ -8,7 +8,10 @@ from typing import Any
 from benchmarks.case import LAYOUTS, OURS, Case, Variant
 from benchmarks.operands import DISTRIBUTIONS
 
-DEFAULT_SUITES = "f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched", "fused"
+DEFAULT_SUITES = (
+    *("f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched"),
+    *("fused", "streaming"),
+)
 
 _RANDOM_SHAPES, _LARGEST_RANDOM_SIZE = 40, 16384
 _CUBLAS = ("cublas",)
@@ -16,6 +19,15 @@ _CUBLAS = ("cublas",)
 
 def _cube(dtype: str, size: int, layout: str = "nn", **rest: Any) -> Case:
     return Case(dtype, size, size, size, layout, **rest)
+
+
+def _streaming() -> list[Case]:
+    element_wise = itertools.product(("add", "exp"), ("f32", "f16", "bf16"))
+    sums = ("f32", 8192, 8192), ("bf16", 8192, 8192), ("bf16", 8, 2**23), ("bf16", 2**21, 33)
+    return [
+        *(Case(dtype, 2**26, 1, 1, stream=name) for name, dtype in element_wise),
+        *(Case(dtype, rows, 1, length, stream="row_sum") for dtype, rows, length in sums),
+    ]
 
 
 def _accuracy() -> list[Case]:
@@ -115,6 +127,7 @@ def suites(seed: int = 0) -> dict[str, list[Case]]:
             Case("bf16", 4096, 14336, 4096, fusion="swiglu"),
             Case("bf16", 8192, 2048, 1024, fusion="swiglu"),
         ],
+        "streaming": _streaming(),
         "f32-layouts": [
             _cube("f32", size, layout, peers=_CUBLAS)
             for size, layout in itertools.product((4096, 8192), LAYOUTS[1:])

@@ -134,6 +134,9 @@ SHAPES = [
     Case("bf16", 9, 10, 33, has_bias=True),
     Case("bf16", 9, 10, 33, has_bias=True, fusion="gelu"),
     Case("bf16", 9, 10, 33, fusion="swiglu"),
+    Case("f16", 70, 1, 1, stream="add"),
+    Case("f32", 70, 1, 1, stream="exp"),
+    Case("bf16", 70, 1, 33, stream="row_sum"),
 ]
 
 
@@ -164,6 +167,32 @@ def test_a_wrong_activation_is_out_of_tolerance(case):
     x, w, last = (np.asarray(operand, np.float64) for operand in operands)
     with_relu = np.maximum(x @ w + last, 0) if case.has_bias else np.maximum(x @ w, 0) * (x @ last)
     assert expectations.breach(case, reference_for(case, operands).errors(with_relu), True)
+
+
+@pytest.mark.parametrize(
+    ("only", "name", "size"),
+    [
+        ("add f16", "add f16 4096", 2 * 3 * 4096),
+        ("exp f32", "exp f32 4096", 4 * 2 * 4096),
+        ("8x8388608", "row_sum bf16 1x512", 2 * 513),
+    ],
+)
+def test_a_stream_counts_what_it_reads_and_writes(only, name, size, output, capsys):
+    words = "streaming", "--only", only, "--shrink", "16384", "--first-calls", "none"
+    status, (line,) = run(output, *words, *QUICK)
+    assert (status, line["case"]) == (0, name)
+    ours = line["contenders"]["ours"]
+    assert ours["gb_per_s"] == pytest.approx(size / ours["ms"] / 1e6)
+    assert "GB/s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_sum_that_misses_a_thousandth_of_its_terms_is_out_of_tolerance(dtype):
+    case = Case(dtype, 8, 1, 2**17, stream="row_sum")
+    (x,) = operands = drawer(case)(0)
+    errors = reference_for(case, operands).errors
+    assert expectations.breach(case, errors(x.sum(-1)), True) is None
+    assert expectations.breach(case, errors(x[:, 2**7 :].sum(-1)), True)
 
 
 @pytest.mark.parametrize("data", DISTRIBUTIONS)
@@ -203,7 +232,7 @@ def test_loops_are_sized_by_measurement_unless_the_host_may_hide_the_speed():
 
 def test_the_table_of_cases():
     table = suites()
-    assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 37
+    assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 47
     assert all(len({case.name for case in cases}) == len(cases) for cases in table.values())
     assert len(table["random"]) == 40
     assert suites(0)["random"] == table["random"] != suites(1)["random"]
