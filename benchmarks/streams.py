@@ -24,8 +24,8 @@ class Stream(NamedTuple):
 
 
 STREAMS = {
-    "add": Stream(lambda a, b: nv.add(a, b), jnp.add, np.add, operands=2),
-    "exp": Stream(lambda x: nv.exp(x), jnp.exp, np.exp),
+    "add": Stream(nv.add, jnp.add, np.add, operands=2),
+    "exp": Stream(nv.exp, jnp.exp, np.exp),
     "row_sum": Stream(nv.row_sum, lambda x: x.sum(-1), lambda x: x.sum(-1), is_sum=True),
 }
 

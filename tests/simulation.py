@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.planning.problem import Accuracy
-from jax_nuvec.primitives import decisions, elementwise, lowering, platforms
+from jax_nuvec.primitives import decisions, elementwise, lowering, platforms, row_sum_lowering
 from jax_nuvec.primitives.epilogue import Epilogue, evaluate
 from jax_nuvec.primitives.platforms import JAX_DTYPES
 
@@ -77,6 +77,11 @@ def run_elementwise(plan, formulas, device, operands, results):
     ]
 
 
+def run_row_sum(passes, device, x, result):
+    sums = x.reshape(passes[0].rows, passes[0].length).astype(jnp.float32).sum(-1)
+    return sums.reshape(result.shape).astype(result.dtype)
+
+
 def install():
     lower_as_usual = platforms.Lowering.__call__
 
@@ -86,6 +91,7 @@ def install():
         with (
             mock.patch.object(lowering, "run_plan", run_plan),
             mock.patch.object(elementwise, "run_plan", run_elementwise),
+            mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
         ):
             return self.for_cuda(ctx, *operands, **params)
 

@@ -8,39 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import simulation
-from checks import DTYPES, assert_close, assert_like_float64, bf16, f32, like, normal, widened
+from checks import DTYPES, assert_close, assert_like_float64, bf16, like, normal, widened
 from jax.sharding import AxisType, Mesh
 from meshes import compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
-from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives import row_sum_lowering as lowering
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def simulated_sums(monkeypatch):
-    """Sends sums on a CPU device through the CUDA lowering, and lists each kernel's shape."""
-    shapes = []
+    """The rows and their length, for each simulated kernel that is lowered."""
+    shapes, run_row_sum = [], simulation.run_row_sum
 
-    def run_plan(passes, device, x, result):
+    def record(passes, *arguments, **named):
         shapes.append((passes[0].rows, passes[0].length))
-        sums = x.reshape(shapes[-1]).astype(f32).sum(-1)
-        return sums.reshape(result.shape).astype(result.dtype)
+        return run_row_sum(passes, *arguments, **named)
 
-    def is_simulated(ctx):
-        return simulation.is_enabled.value and tuple(ctx.module_context.platforms) == ("cpu",)
-
-    def platforms_of(ctx, usual=platforms.platforms_of):
-        return ("cuda",) if is_simulated(ctx) else usual(ctx)
-
-    def lower_to_kernel(ctx, *arguments, usual=lowering._lower_to_kernel):
-        with monkeypatch.context() as patch:
-            if is_simulated(ctx):
-                patch.setattr(lowering, "run_plan", run_plan)
-            return usual(ctx, *arguments)
-
-    monkeypatch.setattr(platforms, "platforms_of", platforms_of)
-    monkeypatch.setattr(lowering, "_lower_to_kernel", lower_to_kernel)
+    monkeypatch.setattr(simulation, "run_row_sum", record)
     return shapes
 
 

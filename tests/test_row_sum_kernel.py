@@ -22,6 +22,8 @@ from jax_nuvec.runtime.custom_call import ROW_SUM_TARGET, run_program
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC and the emulator need Linux")
+
 # Far less than one missed term of the longest row here.
 TOLERANCE = 2.0**-22
 SHORT_PARTS = Choices(threads=64, part_bytes=256)
@@ -130,7 +132,6 @@ def test_every_plan_fits_and_orders_its_sums_by_length_alone():
         assert len(orders) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("dtype", "length"),

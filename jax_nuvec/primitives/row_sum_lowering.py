@@ -21,7 +21,7 @@ from jax_nuvec.primitives.folding import dense_strides
 from jax_nuvec.primitives.parameters import Options, Product
 from jax_nuvec.primitives.platforms import KERNEL_DTYPES
 from jax_nuvec.primitives.shards import ShardedProduct
-from jax_nuvec.primitives.views import View, see_through
+from jax_nuvec.primitives.views import View, plain_types, see_through
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.device import Device
 
@@ -76,8 +76,7 @@ def _lower_to_kernel(ctx: Any, x: Any, device: Device) -> Any:
         return _emit_record(ctx, x, aval.shape, device, ["XLA lays out x"] * is_copied)
     like = jax.ShapeDtypeStruct(result.shape, result.dtype)
     call = functools.partial(run_plan, _plan(ctx, aval.shape, device), device, result=like)
-    plain = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype)])
-    return mlir.lower_fun(call, multiple_results=False)(plain, x)
+    return mlir.lower_fun(call, multiple_results=False)(plain_types(ctx, [x]), x)
 
 
 def _as_product(ctx: Any, options: Options) -> tuple[Any, Product]:
