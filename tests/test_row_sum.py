@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import simulation
 from checks import DTYPES, assert_close, assert_like_float64, bf16, like, normal, widened
+from emulation.plugin import on_emulator, runs_kernels
 from jax.sharding import AxisType, Mesh
 from meshes import compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
+from jax_nuvec.primitives import row_sum_lowering
 
 
 @pytest.fixture
@@ -45,6 +47,13 @@ def lowered_for(targets, fn, *args):
 @pytest.mark.parametrize("shape", [(7,), (5, 1), (2, 3, 4, 33), (0, 5), (5, 0), (0,)])
 def test_any_rank_and_empty_arrays(rng, shape, dtype):
     x = normal(rng, shape, dtype)
+    assert_row_sums(nv.row_sum(x), x)
+
+
+@runs_kernels
+def test_the_function_reaches_the_real_kernel(rng, monkeypatch):
+    monkeypatch.setattr(simulation, "run_row_sum", on_emulator(row_sum_lowering.run_plan))
+    x = normal(rng, (2, 2, 20_001), bf16)
     assert_row_sums(nv.row_sum(x), x)
 
 
