@@ -24,9 +24,7 @@ def sum_rows(x: jax.Array, options: Options) -> jax.Array:
             reason = "x is reduced or unreduced"
             platforms.refuse_fall_back("row sum", [aval], options, reason, is_sharding=True)
         return lowering.reference(x, dtype=x.dtype)
-    # A product's tile and split must not make a sum compile again.
-    own = Options(None, None, options.batch_invariant, options.strict, options.target)
-    return row_sum_p.bind(x, dtype=x.dtype, options=own)
+    return row_sum_p.bind(x, dtype=x.dtype, options=options)
 
 
 def _abstract_eval(x: Any, *, dtype: np.dtype, options: Options) -> Any:
