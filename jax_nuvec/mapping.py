@@ -11,7 +11,8 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jax_nuvec.arguments import as_array
-from jax_nuvec.primitives.elementwise import Function, elementwise_p, record_of
+from jax_nuvec.primitives.elementwise import elementwise_p
+from jax_nuvec.primitives.elementwise_lowering import Function, record_of
 from jax_nuvec.primitives.epilogue import vary_like, widened
 from jax_nuvec.primitives.marking import left_p
 from jax_nuvec.primitives.translation import FLOATS, Translation, Untranslatable

@@ -4,6 +4,7 @@ The stand-in knows only what a kernel knows: flat buffers, and the strides in th
 """
 
 import math
+import threading
 from unittest import mock
 
 import jax
@@ -12,7 +13,13 @@ from jax import lax
 
 from jax_nuvec.codegen.formula import cuda_expression
 from jax_nuvec.planning.problem import Accuracy
-from jax_nuvec.primitives import decisions, elementwise, lowering, platforms, row_sum_lowering
+from jax_nuvec.primitives import (
+    decisions,
+    elementwise_lowering,
+    lowering,
+    platforms,
+    row_sum_lowering,
+)
 from jax_nuvec.primitives.epilogue import Epilogue, evaluate
 from jax_nuvec.primitives.platforms import JAX_DTYPES
 
@@ -21,6 +28,8 @@ is_enabled = jax.make_user_context(default_value=True)
 
 # By their CUDA text, which test_operations.py checks against JAX.
 _formulas = {}
+# Two threads that lower at once would leave a stand-in behind.
+_patching = threading.RLock()
 
 
 def _offsets(matrix, batch):
@@ -89,8 +98,9 @@ def install():
         if not is_enabled.value or tuple(ctx.module_context.platforms) != ("cpu",):
             return lower_as_usual(self, ctx, *operands, **params)
         with (
+            _patching,
             mock.patch.object(lowering, "run_plan", run_plan),
-            mock.patch.object(elementwise, "run_plan", run_elementwise),
+            mock.patch.object(elementwise_lowering, "run_plan", run_elementwise),
             mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
         ):
             return self.for_cuda(ctx, *operands, **params)

@@ -1,11 +1,13 @@
 """`elementwise`, `add` and `exp` under JAX's transformations."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import simulation
 from checks import DTYPES, assert_like_float64, bf16, f16, f32, like, normal, normals, pull_back
 from jax import P, lax
 from jax.sharding import Mesh
@@ -125,12 +127,24 @@ def test_shard_map_sums_a_replicated_operands_gradient(rng):
     assert_like_float64(ours(*args), functools.partial(fn, lambda f: f), *args)
 
 
-@pytest.mark.usefixtures("allow_fall_back")
-def test_on_a_mesh_nothing_is_gathered(rng, mesh):
-    x, y = normals(rng, (4, 6), 6)
-    placed = place(mesh, x, "x", "y"), place(mesh, y, "y")
-    assert_like_float64(nv.add(*placed), jnp.add, x, y)
-    assert "all-gather" not in jax.jit(nv.add).lower(*placed).compile().as_text()
+def test_on_a_mesh_each_device_takes_its_shards(rng, mesh, monkeypatch):
+    sizes, run = [], simulation.run_elementwise
+    monkeypatch.setattr(
+        simulation,
+        "run_elementwise",
+        lambda plan, *rest: sizes.append(plan.size) or run(plan, *rest),
+    )
+
+    def step(wrap, x, y):
+        return wrap(several)(x.T, y), jax.grad(lambda y: wrap(jnp.multiply)(x.T, y).sum())(y)
+
+    x, y = normals(rng, (6, 4), 6)
+    placed = place(mesh, x, "y", "x"), place(mesh, y, "y")
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(functools.partial(step, nv.elementwise)).lower(*placed).compile()
+    assert_like_float64(compiled(*placed), functools.partial(step, lambda f: f), x, y)
+    assert sizes == [6] * 3
+    assert re.findall(r" (all-[\w-]+|collective-permute)\(", compiled.as_text()) == ["all-reduce"]
 
 
 UNTRANSLATABLE = {

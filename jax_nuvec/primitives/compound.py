@@ -41,12 +41,14 @@ def _in_xla(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) ->
     return [result.astype(product.dtype), *sums]
 
 
-def result_and_sums(product: Product, *operands: jax.Array) -> list[jax.Array]:
-    """The sums have at least the bits that they would have without the epilogue."""
+def result_and_sums(
+    product: Product, *operands: jax.Array, rounded: bool = True
+) -> list[jax.Array]:
+    """The sums may be `rounded` as they would be without the epilogue."""
     dtypes = operands[0].dtype, product.dtype, product.tangent_dtype
-    fits = set(dtypes) <= set(FLOATS) and product.dtype in (product.tangent_dtype, jnp.float32)
+    is_wide_enough = product.dtype == jnp.float32 or (rounded and product.dtype == dtypes[-1])
     # A checkpoint keeps a product's results together, and a policy for lax's means the sum alone.
-    if fits and not product.is_optional:
+    if set(dtypes) <= set(FLOATS) and is_wide_enough and not product.is_optional:
         return _bind(replace(product, saves_sums=True), *operands)
     return _in_xla(product, *operands)
 

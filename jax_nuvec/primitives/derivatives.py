@@ -131,18 +131,23 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
     slope = _slope(product, total_type, inputs) if pairs else None
     in_xla = [*moving, *[0] * (bool(pairs) and slope is None)]
     types = [total_type, *map(jax.typeof, inputs)]
-    if in_xla and _reads(_trace_tangent(product, types, in_xla), len(in_xla)):
+    if not (in_xla and _reads(_trace_tangent(product, types, in_xla), len(in_xla))):
+        result, total = product_p.bind(*primals, product=product), None
+    elif pairs and slope is None:
         (result,), (tangent,) = _jvp_through_sums(primals, tangents, product=product)
         return result, tangent
+    else:
+        # A scale's gradient adds up every sum, and would add up their roundings too.
+        result, total = result_and_sums(product, *primals, rounded=False)
 
-    result, terms = product_p.bind(*primals, product=product), []
+    terms = []
     if slope:
         linear = _derived(product, epilogue=slope.epilogue)
         terms = [multiply(linear, *pair, *slope.inputs) for pair in pairs]
     elif pairs:
         moving[0] = _change_of_sum(product, pairs, total_type.dtype)
     if moving:
-        arguments = [ad.zeros_like_aval(total_type), *inputs]
+        arguments = [ad.zeros_like_aval(total_type) if total is None else total, *inputs]
         terms.append(tangent_of(_rounded_epilogue(product), arguments, moving))
     return result, _like(result, terms, has_inputs=bool(inputs))
 

@@ -1,6 +1,6 @@
 """Lowers a product that XLA partitions over several devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
-from jax_nuvec.primitives import automatic_mesh, explicit_mesh
+from jax_nuvec.primitives import automatic_mesh, explicit_mesh, records
 from jax_nuvec.primitives.decisions import Decision, decide
 from jax_nuvec.primitives.layouts import Layout
 from jax_nuvec.primitives.lowering import lower_as_decided, lower_through_lax
@@ -16,10 +16,11 @@ from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.platforms import refuse_fall_back
 from jax_nuvec.primitives.records import Record
 from jax_nuvec.primitives.shards import ShardedProduct
-from jax_nuvec.primitives.views import see_through
+from jax_nuvec.primitives.views import View, see_through
 from jax_nuvec.runtime.device import Device
 
 UNREDUCED = "the result is unreduced"
+_ABSENT = "the mesh's devices are absent"
 
 
 def refuse_unpartitioned(avals: Sequence[Any], product: Product, reason: str) -> None:
@@ -59,17 +60,29 @@ def _lower_on_explicit_mesh(
     return lower_as_decided(ctx, operands, product, decision, emit, describe)
 
 
+def _mesh_of(ctx: Any) -> AbstractMesh:
+    meshes = [aval.sharding.mesh for aval in (*ctx.avals_out, *ctx.avals_in)]
+    return next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())
+
+
+def _why_not_automatic(ctx: Any) -> str | None:
+    is_in_shard_map = isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
+    if is_in_shard_map or _mesh_of(ctx).explicit_axes:
+        return "it is sharded over a mesh in which only some axes are automatic"
+    return automatic_mesh.why_not(ctx)
+
+
 def _lower_on_automatic_mesh(
     ctx: Any, operands: Sequence[Any], product: Product, device: Device
 ) -> Any:
-    if reason := automatic_mesh.why_not(ctx):
+    if reason := _why_not_automatic(ctx):
         return _leave_unpartitioned(ctx, operands, product, reason)
     views = list(map(see_through, operands))
     sharded = ShardedProduct.of(ctx, views, product)
 
     def emit() -> Any:
         if not automatic_mesh.has_devices(ctx):
-            return _leave_unpartitioned(ctx, operands, product, "the mesh's devices are absent")
+            return _leave_unpartitioned(ctx, operands, product, _ABSENT)
         return automatic_mesh.lower(ctx, [view.source for view in views], sharded, device)
 
     def describe(record: Record) -> Record:
@@ -81,15 +94,47 @@ def _lower_on_automatic_mesh(
     return lower_as_decided(ctx, operands, product, decision, emit, describe)
 
 
+def _explicit_mesh_of(ctx: Any) -> AbstractMesh | None:
+    """The mesh, if its axes that matter are explicit, or explicit and manual."""
+    mesh = _mesh_of(ctx)
+    kinds = {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
+    return mesh if kinds - {AxisType.Manual} == {AxisType.Explicit} else None
+
+
 def lower_on_mesh(ctx: Any, operands: Sequence[Any], product: Product, device: Device) -> Any:
     """XLA would gather a bare custom call's operands whole."""
-    meshes = [aval.sharding.mesh for aval in (*ctx.avals_out, *ctx.avals_in)]
-    mesh = next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())
-    kinds = {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
-    if kinds - {AxisType.Manual} == {AxisType.Explicit}:
+    if (mesh := _explicit_mesh_of(ctx)) is not None:
         return _lower_on_explicit_mesh(ctx, operands, product, device, mesh)
-    is_in_shard_map = isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
-    if not (mesh.explicit_axes or is_in_shard_map):
-        return _lower_on_automatic_mesh(ctx, operands, product, device)
-    reason = "it is sharded over a mesh in which only some axes are automatic"
-    return _leave_unpartitioned(ctx, operands, product, reason)
+    return _lower_on_automatic_mesh(ctx, operands, product, device)
+
+
+def lower_like_a_product(
+    ctx: Any,
+    views: Sequence[View],
+    product: Product,
+    device: Device,
+    *,
+    bind: Callable[..., jax.Array],
+    leave: Callable[[str], Any],
+    emit_record: Callable[[Sequence[int], Sequence[str]], Any],
+) -> Any:
+    """For other work that can be divided as `product` would be. `ctx` has the product's types.
+
+    `bind` does one device's share, `leave` takes a reason to run in XLA, and `emit_record` takes
+    one device's shape of `a` and some notes.
+    """
+    sharded = replace(ShardedProduct.of(ctx, views, product), bind=bind)
+    sources = [view.source for view in views]
+    if (mesh := _explicit_mesh_of(ctx)) is not None:
+        layout = explicit_mesh.layout_of(ctx, sharded, mesh)
+        if not records.is_recording():
+            return explicit_mesh.lower(ctx, sources, sharded, layout, mesh)
+        sizes = layout.local_sizes(layout.work)
+        return emit_record([sizes[label] for label in product.contraction.a], sharded.notes(layout))
+    if reason := _why_not_automatic(ctx):
+        return leave(reason)
+    if records.is_recording():
+        return emit_record(ctx.avals_in[0].shape, ["the whole shape: XLA picks the shards later"])
+    if not automatic_mesh.has_devices(ctx):
+        return leave(_ABSENT)
+    return automatic_mesh.lower(ctx, sources, sharded, device)

@@ -36,7 +36,7 @@ class Record:
     dtype: str
     result_dtype: str
     kernel: str = "xla"
-    """ "wgmma", "mma", "direct" or "elementwise", if it is ours."""
+    """ "wgmma", "mma", "direct", "elementwise" or "row_sum", if it is ours."""
     method: str | None = None
     """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"."""
     reason: str | None = None

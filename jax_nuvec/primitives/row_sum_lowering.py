@@ -3,24 +3,22 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
-from jax.sharding import AxisType
 
 from jax_nuvec.codegen.row_sum import row_sum_program
 from jax_nuvec.planning.row_sum import NAME, Pass, plan_row_sum
-from jax_nuvec.primitives import automatic_mesh, explicit_mesh, platforms, records
+from jax_nuvec.primitives import platforms, records
 from jax_nuvec.primitives.contraction import Contraction
 from jax_nuvec.primitives.epilogue import widened
 from jax_nuvec.primitives.folding import dense_strides
+from jax_nuvec.primitives.mesh_lowering import lower_like_a_product
 from jax_nuvec.primitives.parameters import Options, Product
 from jax_nuvec.primitives.platforms import KERNEL_DTYPES
-from jax_nuvec.primitives.shards import ShardedProduct
 from jax_nuvec.primitives.views import View, plain_types, see_through
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.device import Device
@@ -106,27 +104,16 @@ def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
     def bind(shard: jax.Array, _: jax.Array, *, product: Product) -> jax.Array:
         return ctx.primitive.bind(shard, dtype=product.dtype, options=options)
 
-    sources = x, mlir.ir_constant(np.ones((), aval.dtype))
-    views = View(x, dense_strides(aval.shape)), View(sources[1], (0,))
-    sharded = replace(ShardedProduct.of(product_ctx, views, product), bind=bind)
-    mesh = jax.sharding.get_abstract_mesh() if aval.sharding.mesh.empty else aval.sharding.mesh
-    kinds = {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
-    if kinds - {AxisType.Manual} == {AxisType.Explicit}:
-        layout = explicit_mesh.layout_of(product_ctx, sharded, mesh)
-        if records.is_recording():
-            shape = list(layout.local_sizes(layout.work).values())
-            return _emit_record(ctx, x, shape, device, sharded.notes(layout))
-        return explicit_mesh.lower(product_ctx, sources, sharded, layout, mesh)
-    if mesh.explicit_axes or isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
-        return leave("it is sharded over a mesh in which only some axes are automatic")
-    if reason := automatic_mesh.why_not(ctx):
-        return leave(reason)
-    if records.is_recording():
-        notes = ["the whole shape: XLA picks the shards later"]
-        return _emit_record(ctx, x, aval.shape, device, notes)
-    if not automatic_mesh.has_devices(ctx):
-        return leave("the mesh's devices are absent")
-    return automatic_mesh.lower(product_ctx, sources, sharded, device)
+    def emit_record(shape: Sequence[int], notes: Sequence[str]) -> Any:
+        return _emit_record(ctx, x, shape, device, notes)
+
+    views = (
+        View(x, dense_strides(aval.shape)),
+        View(mlir.ir_constant(np.ones((), aval.dtype)), (0,)),
+    )
+    return lower_like_a_product(
+        product_ctx, views, product, device, bind=bind, leave=leave, emit_record=emit_record
+    )
 
 
 def lower_for_cuda(ctx: Any, x: Any, *, dtype: np.dtype, options: Options) -> Any:

@@ -11,7 +11,7 @@ import simulation
 from checks import ON_GPU
 
 from emulation import run_program
-from jax_nuvec.primitives import elementwise, lowering
+from jax_nuvec.primitives import elementwise_lowering, lowering, row_sum_lowering
 from jax_nuvec.runtime import custom_call
 
 EVERYTHING_VARIABLE = "NUVEC_EMULATE_ALL"
@@ -24,7 +24,11 @@ slow_to_emulate = pytest.mark.skipif(
 )
 
 # By the name of their stand-in in simulation.py.
-_REAL_FUNCTIONS = {"run_plan": lowering.run_plan, "run_elementwise": elementwise.run_plan}
+_REAL_FUNCTIONS = {
+    "run_plan": lowering.run_plan,
+    "run_elementwise": elementwise_lowering.run_plan,
+    "run_row_sum": row_sum_lowering.run_plan,
+}
 # Part of jit's cache key, so that emulated and simulated calls never share an executable.
 _is_emulated = jax.make_user_context(default_value=False)
 

@@ -10,7 +10,6 @@ from checks import assert_agrees, assert_like_float64, assert_product, bf16, nor
 
 import jax_nuvec as nv
 from emulation import plugin
-from emulation.plugin import emulated  # noqa: F401
 
 pytestmark = [plugin.needs_emulator, pytest.mark.usefixtures("emulated")]
 
