@@ -11,7 +11,7 @@ import simulation
 from checks import ON_GPU
 
 from emulation import run_program
-from jax_nuvec.primitives import elementwise, lowering
+from jax_nuvec.primitives import automatic_mesh, elementwise, lowering
 from jax_nuvec.runtime import custom_call
 
 EVERYTHING_VARIABLE = "NUVEC_EMULATE_ALL"
@@ -49,6 +49,11 @@ def on_emulator(function):
     return traced
 
 
+def _refuse_automatic_mesh(*_):
+    """custom_partitioning drops Python callbacks, and XLA would crash on calling one."""
+    raise NotImplementedError("`emulated` needs an explicit mesh or shard_map")
+
+
 @pytest.fixture
 def emulated(monkeypatch):
     """Calls on a CPU device run their real kernels, and not the simulation's plain JAX."""
@@ -56,5 +61,6 @@ def emulated(monkeypatch):
         pytest.skip("the emulator needs Linux")
     for stand_in, real in _REAL_FUNCTIONS.items():
         monkeypatch.setattr(simulation, stand_in, on_emulator(real))
+    monkeypatch.setattr(automatic_mesh, "lower", _refuse_automatic_mesh)
     with _is_emulated(True):
         yield
