@@ -167,3 +167,14 @@ def test_an_abstract_mesh_lowers_to_our_kernel_under_shard_map():
     sharded = jax.shard_map(nv.matmul, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x"))
     lowered = jax.jit(sharded).trace(a, like(16, 12)).lower(lowering_platforms=("cuda",))
     assert lowered.as_text().count("@nuvec_gemm") == 1
+
+
+@pytest.mark.usefixtures("allow_fall_back")
+@pytest.mark.parametrize("alpha", [1, 2])
+def test_the_gradient_of_a_reduced_weight(rng, explicit_mesh, alpha):
+    def loss(a, b):
+        return nv.gemm(a, jax.reshard(b, P(reduced={"x"})), alpha=alpha).sum()
+
+    a, b = normals(rng, (8, 16), (16, 12))
+    gradient = jax.jit(jax.grad(loss, 1))(place(explicit_mesh, a, "x"), place(explicit_mesh, b))
+    assert_product(gradient, a.T, np.full((8, 12), alpha))
