@@ -166,11 +166,12 @@ def _operand_cotangent(
 ) -> jax.Array:
     """For whichever of `a` and `b` is undefined."""
     labels, is_for_a = product.contraction, ad.is_undefined_primal(a)
+    # An undefined operand has its cotangent's type, in which reduced axes are unreduced.
     types = [x.aval.to_ct_aval() if ad.is_undefined_primal(x) else jax.typeof(x) for x in (a, b)]
-    aval, total_type = types[not is_for_a], _sum_type(product, *types)
+    aval, total_type = types[not is_for_a].to_ct_aval(), _sum_type(product, *types)
     # An element-wise linear function is its own transpose. It can follow the product below unless
-    # it varies along an axis that this sums over.
-    slope = _slope(product, total_type, inputs)
+    # it varies along an axis that this sums over, or the product is left unreduced.
+    slope = None if aval.sharding.spec.unreduced else _slope(product, total_type, inputs)
     own_labels = labels.a if is_for_a else labels.b
     moved = [_relabelled(x, labels.result, own_labels) for x in slope.inputs] if slope else []
     scales = [x for x in moved if x is not None]
