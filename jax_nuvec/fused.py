@@ -14,10 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_nuvec.arguments import Sharding, align, as_array, describe, promote
 from jax_nuvec.primitives.compound import multiply_gated
-from jax_nuvec.primitives.epilogue import Epilogue, vary_like, widened
+from jax_nuvec.primitives.epilogue import Epilogue, vary_like
 from jax_nuvec.primitives.parameters import Product, sum_dtype
 from jax_nuvec.primitives.product import multiply, shard_like_result
 from jax_nuvec.primitives.translation import FLOATS, Translation, Untranslatable
+from jax_nuvec.widening import Operand, as_operand, trace_widely
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -141,7 +142,7 @@ def _fuse(
     product: Product,
     factors: Sequence[jax.Array],
     epilogue: Callable[..., Any],
-    operands: Sequence[jax.Array],
+    operands: Sequence[Operand],
     dtype: DTypeLike | None,
 ) -> jax.Array:
     """`factors` are `a` and one or two weights, each of which gives the epilogue a sum.
@@ -149,37 +150,35 @@ def _fuse(
     Without a `dtype`, the result has the one that it would have unfused.
     """
     rank = len(product.contraction.result)
-    operands = [shard_like_result(x, product.out_sharding, rank) for x in operands]
-    a, *weights = vary_like(factors, *operands)
+    placed = {
+        i: shard_like_result(x, product.out_sharding, rank)
+        for i, x in enumerate(operands)
+        if not isinstance(x, int)
+    }
+    a, *weights = vary_like(factors, *placed.values())
     bare = product.bare(sum_dtype(*(x.dtype for x in factors)))
-    sum_types = jax.make_jaxpr(lambda: [multiply(bare, a, b) for b in weights])().out_avals
-
-    def apply(*arguments: jax.Array) -> jax.Array:
-        return as_array(function, "the epilogue's result", epilogue(*arguments))
-
-    weak_type = False
-    if dtype is None:
-        unfused = (x.update(dtype=product.dtype, weak_type=product.weak_type) for x in sum_types)
-        (result_type,) = jax.make_jaxpr(apply)(*unfused, *operands).out_avals
-        dtype, weak_type = result_type.dtype, result_type.weak_type
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-
-    def apply_widely(*arguments: jax.Array) -> jax.Array:
-        return apply(*(x.astype(widened(x.dtype)) for x in arguments)).astype(dtype)
-
-    if bare.dtype != jnp.float32:
-        return apply_widely(*(multiply(bare, a, b) for b in weights), *operands)
-    traced = jax.make_jaxpr(apply_widely)(*sum_types, *operands)
-    try:
-        translation = Translation(traced, len(weights))
-        if dtype not in FLOATS:
-            raise Untranslatable(f"no kernel writes {dtype}")
-        fused = replace(bare, dtype=dtype, weak_type=weak_type, epilogue=translation.epilogue)
-    except Untranslatable as reason:
-        sums = [multiply(replace(bare, why_unfused=str(reason)), a, b) for b in weights]
-        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *sums, *operands)[0]
-    bind = multiply if len(weights) == 1 else multiply_gated
-    return bind(fused, a, *weights, *translation.inputs(*operands))
+    sum_types = jax.make_jaxpr(lambda: [multiply(product, a, b) for b in weights])().out_avals
+    traced, arrays, result = trace_widely(
+        lambda *arguments: as_array(function, "the epilogue's result", epilogue(*arguments)),
+        [placed.get(i, x) for i, x in enumerate(operands)],
+        sum_types,
+        bare.dtype,
+        dtype,
+    )
+    if bare.dtype == jnp.float32:
+        try:
+            translation = Translation(traced, len(weights))
+            if result.dtype not in FLOATS:
+                raise Untranslatable(f"no kernel writes {result.dtype}")
+            fused = replace(bare, dtype=result.dtype, epilogue=translation.epilogue)
+        except Untranslatable as reason:
+            bare = replace(bare, why_unfused=str(reason))
+        else:
+            bind = multiply if len(weights) == 1 else multiply_gated
+            fused = replace(fused, weak_type=result.weak_type)
+            return bind(fused, a, *weights, *translation.inputs(*arrays))
+    sums = [multiply(bare, a, b) for b in weights]
+    return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *sums, *arrays)[0]
 
 
 def _require_function(function: str, name: str, value: Any) -> None:
@@ -206,7 +205,7 @@ def fused_matmul(
     """
     name, dtype = "fused_matmul", preferred_element_type
     _require_function(name, "epilogue", epilogue)
-    arrays = [as_array(name, f"operands[{i}]", x) for i, x in enumerate(operands)]
+    arrays = [as_operand(name, f"operands[{i}]", x) for i, x in enumerate(operands)]
     product, a, b = _prepare(name, a, b, precision, dtype, out_sharding)
     return _fuse(name, product, [a, b], epilogue, arrays, dtype)
 

@@ -13,10 +13,11 @@ from jax.typing import ArrayLike
 from jax_nuvec.arguments import as_array
 from jax_nuvec.primitives.elementwise import elementwise_p
 from jax_nuvec.primitives.elementwise_lowering import Function, record_of
-from jax_nuvec.primitives.epilogue import vary_like, widened
+from jax_nuvec.primitives.epilogue import vary_like
 from jax_nuvec.primitives.marking import left_p
 from jax_nuvec.primitives.translation import FLOATS, Translation, Untranslatable
 from jax_nuvec.settings import current_options
+from jax_nuvec.widening import as_operand, trace_widely
 from jax_nuvec.wrapping import require_function
 
 
@@ -38,16 +39,14 @@ def _in_a_kernel(traced: ClosedJaxpr, types: Sequence[Any], arrays: Sequence[jax
 def _apply(name: str, fn: Callable[..., Any], *given: ArrayLike) -> Any:
     if not given:
         raise TypeError(f"{name} needs at least one array")
-    arrays = vary_like([as_array(name, f"arrays[{i}]", x) for i, x in enumerate(given)])
-    types, structure = jax.tree.flatten(jax.eval_shape(lambda *xs: fn(*xs), *arrays))
+    operands = [as_operand(name, f"arrays[{i}]", x) for i, x in enumerate(given)]
+    places = [i for i, x in enumerate(operands) if not isinstance(x, int)] or [0]
+    for i, x in zip(places, vary_like([jnp.asarray(operands[i]) for i in places]), strict=True):
+        operands[i] = x
+    traced, arrays, tree = trace_widely(fn, operands)
+    types, structure = jax.tree.flatten(tree)
     if not types:
         raise TypeError(f"{name}: fn must return at least one array")
-
-    def apply_widely(*values: jax.Array) -> list[jax.Array]:
-        results = jax.tree.leaves(fn(*(x.astype(widened(x.dtype)) for x in values)))
-        return [jnp.asarray(x, like.dtype) for x, like in zip(results, types, strict=True)]
-
-    traced = jax.make_jaxpr(apply_widely)(*arrays)
     try:
         results = _in_a_kernel(traced, types, arrays)
     except Untranslatable as reason:

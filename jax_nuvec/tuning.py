@@ -69,6 +69,8 @@ def _is_right(task: Task, results: Any, operands: Sequence[jax.Array]) -> jax.Ar
         for b in weights
     ]
     values = [task.epilogue.apply(*totals, *inputs) for totals in itertools.product(*sums)]
+    # It may also subtract numbers as large as these, as GELU does in its tail.
+    terms = math.prod(abs(middle) for _, middle, _ in sums) + sum(map(abs, inputs))
     rounding = jnp.finfo(results[0].dtype)
 
     def is_among(result: jax.Array, right: Sequence[jax.Array]) -> jax.Array:
@@ -76,7 +78,7 @@ def _is_right(task: Task, results: Any, operands: Sequence[jax.Array]) -> jax.Ar
         low, high = (functools.reduce(x, right) for x in (jnp.minimum, jnp.maximum))
         largest = jnp.maximum(abs(low), abs(high))
         slack = float(rounding.eps) * jnp.maximum(largest, float(rounding.tiny))
-        slack += 2.0**-18 * (largest + sum(map(abs, inputs)))
+        slack += 2.0**-18 * (largest + terms)
         is_between = (actual >= low - slack) & (actual <= high + slack)
         return jnp.all(is_between | jnp.isnan(largest) | (largest > float(rounding.max)))
 

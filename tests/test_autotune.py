@@ -1,18 +1,24 @@
 """`autotune` and its file. Without a GPU it times the simulated kernels."""
 
+import functools
 import json
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 import simulation
 from checks import ON_GPU, assert_product, bf16, like, normals
+from emulation.plugin import runs_kernels
+from problems import run_all
 
 import jax_nuvec as nv
 from jax_nuvec import timing, tuning
+from jax_nuvec.codegen.gemm import gemm_program
 from jax_nuvec.planning import tunings
 from jax_nuvec.planning.plan import Choice, Method, Tile
+from jax_nuvec.planning.planner import choose_plan
 from jax_nuvec.primitives import lowering
 
 OPERANDS = like(72, 264, dtype=bf16), like(264, 136, dtype=bf16)
@@ -93,6 +99,23 @@ def test_right_results_of_any_epilogue_pass(monkeypatch, activation):
     favour_the_last_candidate(monkeypatch)
     (record,) = nv.autotune(nv.linear)(*OPERANDS, like(136), activation=activation)
     assert record.tuned
+
+
+@runs_kernels
+@pytest.mark.usefixtures("h100")
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_real_kernel_with_gelu_and_saved_sums_passes_the_check(rng, gated):
+    layer = functools.partial(nv.gated_linear if gated else nv.linear, activation=jax.nn.gelu)
+    operands = normals(rng, (64, 64), *[(64, 32)] * (1 + gated), dtype=bf16)
+    with nv.options(tile=(64, 32, 64)):
+        (record,) = nv.explain(functools.partial(jax.vjp, layer))(*operands)
+    task = record._task
+    buffers = [x.ravel() for x in operands]
+    program = gemm_program(choose_plan(*task[:3]), task.device)
+    results = [jnp.ravel(x) for x in run_all(task.problem, program, buffers)]
+    assert len(results) == 2 + gated
+    assert tuning._is_right(task, results, buffers)
+    assert not tuning._is_right(task, [*results[:-1], results[-1].at[5].add(1)], buffers)
 
 
 def test_nothing_is_timed_or_written_unasked(path, rng, monkeypatch):

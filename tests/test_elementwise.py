@@ -61,6 +61,20 @@ def test_values_are_rounded_once():
     assert nv.elementwise(lambda x, y: x + y - x)(one, small).item() == 2**-10
 
 
+@pytest.mark.usefixtures("allow_fall_back")
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+@pytest.mark.parametrize(
+    "fn", [jnp.nan_to_num, lambda x: (x.view(jnp.uint16) & 0x7FFF).view(x.dtype)]
+)
+def test_a_function_of_its_dtype_sees_it(dtype, fn):
+    x = jnp.array([-np.inf, -1.5, np.inf], dtype)
+    np.testing.assert_array_equal(nv.elementwise(fn)(x), fn(x), strict=True)
+
+
+def test_python_integers_keep_the_kernel(rng):
+    assert_maps(lambda wrap, x: wrap(jnp.power)(wrap(jnp.clip)(x, -1, 6), 3), normal(rng, 9))
+
+
 def test_closed_over_values_and_masks(rng):
     def fn(wrap, x, y, mask):
         return wrap(lambda x, mask: jnp.where(mask, x, y.sum(0)))(x, mask)

@@ -304,6 +304,26 @@ def test_the_epilogue_sees_the_unrounded_sum():
     assert nv.gated_linear(a, b, b, activation=lambda gate: gate - 1).item() == 2**-10
 
 
+def test_a_function_of_its_dtype_sees_the_unfused_one(rng):
+    (a, b), row = layer(rng, dtype=bf16), normal(rng, 40, bf16)
+    masked = nv.fused_matmul(a, b, lambda s: jnp.where(row > 0, s, jnp.finfo(s.dtype).min))
+    np.testing.assert_array_equal(masked[:, row <= 0], jnp.finfo(bf16).min)
+    result = nv.fused_matmul(a, b, lambda s: lax.add(s, row[None]))
+    assert_like_float64(result, lambda a, b, row: a @ b + row, a, b, row, roundings=1)
+    with jax.numpy_dtype_promotion("strict"):
+        result = nv.fused_matmul(a, b, lambda s: s * row)
+    assert_like_float64(result, lambda a, b, row: a @ b * row, a, b, row)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_python_numbers_as_operands_keep_the_kernel(rng, x64):
+    def epilogue(s, scale, power):
+        return jnp.clip((s > 0).astype("i4"), -1, 1) * scale * jnp.clip(s, 0, 6) ** power
+
+    with jax.enable_x64(x64):
+        assert_fuses(lambda fuse, a, b: fuse(a, b, epilogue, 0.3, 2), *layer(rng))
+
+
 def chain(x, length):
     return functools.reduce(lambda x, i: x * 0.5 + i / length, range(length), x)
 
@@ -314,6 +334,7 @@ UNTRANSLATABLE = {
     "no kernel has transpose": lambda s: s.T,
     "no kernel has reshape": lambda s: s.reshape(-1),
     "no kernel has convert_element_type on int8": lambda s: (s * 0).astype(jnp.int8) + s,
+    "no kernel has pow on uint8": lambda s: lax.pow(s, np.uint8(2)),
     "no kernel writes bool": lambda s: s > 100,
     r"it changes the shape to (2, 24, 40)": lambda s: s + jnp.ones((2, 1, 1)),
     "it reads more than 8 arrays": lambda s: sum((np.full(40, i, f32) for i in range(9)), s),

@@ -83,8 +83,9 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _without_unread_sums(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _without_unread_sums(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """As in the forward pass of a checkpoint."""
+    eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
     if any(used) and not any(used[1:]):
         product = replace(eqn.params["product"], saves_sums=False)
         eqn = eqn.replace(outvars=eqn.outvars[:1], params={"product": product})

@@ -138,6 +138,11 @@ class _Walk:
                 self._dependent.update(eqn.outvars)
 
     def _add(self, step: Step) -> int:
+        if isinstance(step, Operation):
+            for operand in map(list(self.steps).__getitem__, step.operands):
+                dtype = self.wide if isinstance(operand, Argument) else operand.dtype
+                if dtype != self.wide and dtype.name not in CUDA_TYPES:
+                    raise Untranslatable(f"no kernel has {step.primitive.name} on {dtype}")
         if len(self.steps) >= MOST_STEPS:
             raise Untranslatable(f"it has more than {MOST_STEPS} steps")
         return self.steps.setdefault(step, len(self.steps))
@@ -146,7 +151,10 @@ class _Walk:
         step = list(self.steps)[operand]
         if dtype == (self.wide if isinstance(step, Argument) else step.dtype):
             return operand
-        if isinstance(step, Constant) and jnp.issubdtype(dtype, jnp.inexact):
+        # NumPy and XLA differ on a float that is no integer's.
+        if isinstance(step, Constant) and (
+            jnp.issubdtype(dtype, jnp.inexact) or not jnp.issubdtype(step.dtype, jnp.inexact)
+        ):
             return self._add(_constant(step.value, dtype))
         params = (("new_dtype", dtype),)
         return self._add(Operation(lax.convert_element_type_p, (operand,), params, widened(dtype)))

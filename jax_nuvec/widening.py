@@ -1,0 +1,93 @@
+"""Traces a user's element-wise function as a kernel runs it: in f32, and rounded once."""
+
+# JAX annotates a variable's aval with a base class that has no shape or dtype.
+# mypy: disable-error-code="attr-defined"
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal, subjaxprs
+from jax.typing import DTypeLike
+
+from jax_nuvec.arguments import as_array
+from jax_nuvec.primitives.epilogue import widened
+from jax_nuvec.primitives.translation import FLOATS
+
+Operand = jax.Array | int
+
+
+class Widened(NamedTuple):
+    jaxpr: ClosedJaxpr
+    """Of the sums, and then the arrays."""
+    arrays: list[jax.Array]
+    types: Any
+    """A pytree, as the function alone returns it."""
+
+
+def as_operand(function: str, name: str, value: Any) -> Operand:
+    """A Python int stays one, since no kernel reads integers, and `x ** 2` is not `x ** 2.0`."""
+    return value if type(value) is int else as_array(function, name, value)
+
+
+def _is_weak_f64(x: jax.Array) -> bool:
+    return jax.typeof(x).weak_type and x.dtype == "f8"
+
+
+def _uses_largest_f32(jaxpr: Any) -> bool:
+    atoms = (x for eqn in jaxpr.eqns for x in eqn.invars)
+    values = (abs(float(x.val)) for x in atoms if isinstance(x, Literal) and x.aval.dtype == "f4")
+    return float(np.finfo("f4").max) in values or any(map(_uses_largest_f32, subjaxprs(jaxpr)))
+
+
+def trace_widely(
+    fn: Callable[..., Any],
+    operands: Sequence[Operand],
+    sums: Sequence[Any] = (),
+    sum_dtype: np.dtype = FLOATS[-1],
+    dtype: DTypeLike | None = None,
+) -> Widened:
+    """`fn` first takes `sums`, which have these types unfused, and `sum_dtype` in a kernel.
+
+    `dtype` overrides that of its results.
+    """
+    arrays = [x for x in operands if not isinstance(x, int)]
+
+    def call(*values: jax.Array) -> Any:
+        given = iter(values[len(sums) :])
+        return fn(
+            *values[: len(sums)], *(x if isinstance(x, int) else next(given) for x in operands)
+        )
+
+    narrow, types = jax.make_jaxpr(call, return_shape=True)(*sums, *arrays)
+    if dtype is not None:
+        canonical = jax.dtypes.canonicalize_dtype(dtype)
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, canonical), types)
+    likes = jax.tree.leaves(types)
+    if all(x.dtype in FLOATS for x in likes):
+        # In 64-bit mode a Python float is f64.
+        arrays = [x.astype("f4") if _is_weak_f64(x) else x for x in arrays]
+    arguments = *(x.update(dtype=sum_dtype, weak_type=False) for x in sums), *arrays
+
+    def rounded(results: Any) -> list[jax.Array]:
+        pairs = zip(jax.tree.leaves(results), likes, strict=True)
+        return [jnp.asarray(x, like.dtype) for x, like in pairs]
+
+    def widely(*values: jax.Array) -> list[jax.Array]:
+        with jax.numpy_dtype_promotion("standard"):
+            return rounded(call(*(x.astype(widened(x.dtype)) for x in values)))
+
+    def as_typed(*values: jax.Array) -> list[jax.Array]:
+        typed = (x.astype(y.dtype) for x, y in zip(values, narrow.in_avals, strict=True))
+        return rounded(jax.core.eval_jaxpr(narrow.jaxpr, narrow.consts, *typed))
+
+    # A function of its arguments' bits, or of their dtype's range, means something else in f32.
+    with contextlib.suppress(TypeError):
+        wide = jax.make_jaxpr(widely)(*arguments)
+        has_its_shapes = [x.shape for x in wide.out_avals] == [x.shape for x in likes]
+        if has_its_shapes and _uses_largest_f32(wide.jaxpr) <= _uses_largest_f32(narrow.jaxpr):
+            return Widened(wide, arrays, types)
+    return Widened(jax.make_jaxpr(as_typed)(*arguments), arrays, types)
