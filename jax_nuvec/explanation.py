@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_nuvec.primitives.records import Record, records_of
 from jax_nuvec.settings import current_options
@@ -64,7 +65,9 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     require_function(fn, "autotune(fn)(*args) or explain(fn)(*args)")
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        arrays, rebuild = split_arrays((args, kwargs))
+        arrays, rebuild = split_arrays(
+            (args, kwargs), (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+        )
 
         def call(traced: list[jax.Array]) -> list[Any]:
             args, kwargs = rebuild(traced)

@@ -254,6 +254,13 @@ def test_explain_lists_what_is_taken_and_what_is_left(fn, shapes, dtype, reason)
     assert (record.m, record.k, record.n) == (*shapes[0], shapes[1][-1])
 
 
+@pytest.mark.usefixtures("allow_fall_back")
+def test_a_narrower_weight_is_not_widened_for_the_backward_pass():
+    args = like(8, 64), like(64, 64, dtype=bf16)
+    kept = jax.eval_shape(lambda *xs: jax.vjp(nv.accelerate(jnp.matmul), *xs)[1], *args)
+    assert [x.dtype for x in jax.tree.leaves(kept) if x.shape == (64, 64)] == [bf16]
+
+
 def test_strict_forbids_leaving_a_product():
     traced = jax.jit(nv.accelerate(jnp.matmul)).trace(*[like(8, 8, dtype=np.int32)] * 2)
     with pytest.raises(NotImplementedError, match="no kernel takes int32"):
@@ -265,7 +272,7 @@ def test_left_products_keep_their_values_under_every_transformation(rng):
     def fn(x, w):
         return lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([5, 7])) + (x @ (1j * w)).imag
 
-    args, ours = square(rng, 2), nv.accelerate(fn)
+    args, ours = list(map(jnp.asarray, square(rng, 2))), nv.accelerate(fn)
     assert_like_float64(with_gradients(ours)(*args), with_gradients(fn), *args)
     whole = [np.arange(18, dtype=np.int32).reshape(2, 3, 3)] * 2
     np.testing.assert_array_equal(jax.vmap(nv.accelerate(jnp.matmul))(*whole), np.matmul(*whole))
@@ -300,13 +307,32 @@ def test_pytrees_keywords_and_values_that_are_not_arrays(rng):
             x = activation(x @ w)
         return {"y": x, "label": label.upper(), "count": repeat, "nothing": None}
 
-    x, *weights = square(rng, 3)
+    x, *weights = map(jnp.asarray, square(rng, 3))
     settings = {"activation": jnp.tanh, "repeat": 2, "label": "a"}
     result = nv.accelerate(fn)({"weights": weights}, x=x, **settings)
     assert_like_float64(
         result.pop("y"), lambda *xs: fn(*xs, **settings)["y"], {"weights": weights}, x
     )
     assert result == {"label": "A", "count": 2, "nothing": None}
+
+
+def test_dicts_keep_their_order(rng):
+    def fn(x, layers, **more):
+        return {"z": functools.reduce(jnp.matmul, [*layers.values(), *more.values()], x), "a": 1}
+
+    x, *ws = map(jnp.asarray, square(rng, 5))
+    result = nv.accelerate(fn)(x, {"up": ws[0], "down": ws[1]}, second=ws[2], last=ws[3])
+    assert list(result) == ["z", "a"]
+    assert_like_float64(result["z"], lambda *xs: functools.reduce(jnp.matmul, xs), x, *ws)
+
+
+def test_numpy_arrays_stay_numpys():
+    def fn(x, times, mask):
+        return (x @ x)[mask], times - times[0]
+
+    rows, gaps = nv.accelerate(fn)(jnp.ones((2, 2)), np.array([1e9, 1e9 + 1]), np.array([1, 0]) > 0)
+    np.testing.assert_array_equal(rows, [[2, 2]])
+    np.testing.assert_array_equal(gaps, np.float64([0, 1]), strict=True)
 
 
 def test_it_keeps_the_signature_that_jit_reads(rng):

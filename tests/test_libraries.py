@@ -125,6 +125,18 @@ def test_nnx_state_that_a_call_adds_arrives(rng):
     assert_same(jax.tree.leaves(model.hidden), [model.first(x)])
 
 
+def test_an_nnx_module_that_does_not_change_may_be_closed_over(rng):
+    x, teacher, student = normal(rng, (6, 8)), Network(), Network()
+    teacher.eval()
+    assert_same(jax.jit(nv.accelerate(teacher))(x), teacher(x))
+
+    def distance(student, teacher):
+        return ((student(x) - teacher(x)) ** 2).mean()
+
+    nnx.grad(lambda student: nv.accelerate(distance)(student, teacher))(student)
+    assert student.dropout.rngs.count[...] == 1
+
+
 def test_changing_a_closed_over_nnx_module_raises(rng):
     model = Network()
     with pytest.raises(Exception, match=r"[Cc]annot mutate"):

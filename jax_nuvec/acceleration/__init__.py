@@ -23,7 +23,7 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`fn`, with our kernels for the products that they are expected to run faster than XLA.
 
     Each product keeps the precision that it has in XLA, and takes in the transposes around it and
-    the element-wise work after it. Arrays among the arguments are traced on every call, so put
+    the element-wise work after it. JAX arrays among the arguments are traced on every call, so put
     `jax.jit` outside. `explain` lists the products taken and those left.
     """
     require_function(fn, "accelerate(fn)(*args)")

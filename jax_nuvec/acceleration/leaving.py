@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, no_effects
 
 from jax_nuvec.primitives import records
@@ -20,8 +19,9 @@ def why_left(eqn: Any) -> str | None:
     a, b, result = (x.aval.dtype for x in (*eqn.invars, *eqn.outvars))
     if others := [dtype for dtype in (a, b, result) if dtype not in FLOATS]:
         return f"no kernel takes {others[0]}"
-    if a != b and result != jnp.float32:
-        return f"XLA rounds its {a} and {b} operands to {result}"
+    # A cast before the product would be kept for a backward pass, where XLA's is not.
+    if a != b:
+        return f"its operands are {a} and {b}"
     if given := [x for x in eqn.params if x not in _KNOWN_PARAMS and eqn.params[x] is not None]:
         return f"no kernel takes {given[0]}"
     return None

@@ -1,6 +1,7 @@
 """The equations around a `dot_general` that one of our products can take in."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, Var
 
 from jax_nuvec.primitives.contraction import Contraction, Labels
-from jax_nuvec.primitives.translation import FLOATS, MOST_STEPS, obstacle
+from jax_nuvec.primitives.translation import FLOATS, MOST_INPUTS, MOST_STEPS, obstacle
 
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "pvary", "convert_element_type"}
 # XLA cannot fuse element-wise work into what these read.
@@ -30,11 +31,16 @@ class Region(NamedTuple):
     """With the equations that feed it, which others may read too."""
 
 
+def _is_whole(atom: Any, total: Any) -> bool:
+    return atom.aval.shape == total.aval.shape and isinstance(atom, Var)
+
+
 class Graph:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.eqns: Sequence[Any] = jaxpr.eqns
         self._taken: set[int] = set()
         self._looked_through: set[int] = set()
+        self._obstacle = functools.cache(lambda index: obstacle(jaxpr.eqns[index]))
         self._end = len(self.eqns)
         self._writer = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self._readers = collections.defaultdict(set)
@@ -69,18 +75,21 @@ class Graph:
             return False
         eqn, writer = self.eqns[index], self.eqns[self._writer[total]]
         is_alike = [x.aval.shape for x in eqn.outvars] == [total.aval.shape]
-        return is_alike and eqn.ctx == writer.ctx and not eqn.effects and obstacle(eqn) is None
+        return is_alike and eqn.ctx == writer.ctx and not eqn.effects and not self._obstacle(index)
 
     def _chains(self, total: Any) -> Iterator[list[int]]:
         """Ever longer lists of element-wise equations from which only the last result escapes."""
         chain: list[int] = []
         waiting = set(self._readers[total])
-        while waiting and len(chain) < MOST_STEPS:
+        made, whole = {total}, set[Var]()
+        while waiting and len(chain) < MOST_STEPS and len(whole - made) <= MOST_INPUTS:
             index = min(waiting)
             if index in self._looked_through or not self._is_element_wise(index, total):
                 return
             chain.append(index)
             waiting.remove(index)
+            made.update(self.eqns[index].outvars)
+            whole.update(x for x in self.eqns[index].invars if _is_whole(x, total))
             if not waiting:
                 yield list(chain)
             waiting |= self._readers[self.eqns[index].outvars[0]]
@@ -95,16 +104,21 @@ class Graph:
 
     def _with_feeders(self, chain: Sequence[int], total: Any) -> list[int]:
         """XLA would recompute these for the chain, and must not be made to store their results."""
-        found = set(chain)
+        found, whole = set(chain), set[Var]()
         atoms = [atom for index in chain for atom in self.eqns[index].invars]
-        while atoms and len(found) < MOST_STEPS:
+        # Stopping early leaves too many inputs, for which the chain is refused.
+        while atoms and len(found) < MOST_STEPS and len(whole) <= _MOST_WHOLE_INPUTS:
             atom = atoms.pop()
-            if atom is total or (index := self._writer_of(atom)) is None or index in found:
+            if atom is total or (index := self._writer_of(atom)) in found:
                 continue
-            is_fleeting = self._is_element_wise(index, total) and not self._is_stored(atom)
-            if is_fleeting or self._is_view(index):
+            if index is not None and (
+                self._is_view(index)
+                or (self._is_element_wise(index, total) and not self._is_stored(atom))
+            ):
                 found.add(index)
                 atoms += self.eqns[index].invars
+            elif _is_whole(atom, total):
+                whole.add(atom)
         return sorted(found)
 
     def _is_stored(self, var: Any) -> bool:
@@ -127,7 +141,7 @@ class Graph:
         ):
             return False
         inputs = self.inputs_of(epilogue, total)
-        whole = sum(x.aval.shape == total.aval.shape for x in inputs)
+        whole = sum(_is_whole(x, total) for x in inputs)
         if whole > _MOST_WHOLE_INPUTS or any(x.aval.dtype not in FLOATS for x in inputs):
             return False
         return whole > 0 or self._is_stored(result)

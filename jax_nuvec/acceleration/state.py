@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jax_nuvec.wrapping import in_order_of
+
 _CONTEXT = "jax_nuvec.accelerate"
 
 Tracing = Callable[[Callable[[Any], Any], Any], Any]
@@ -38,6 +40,13 @@ def _call_unchanged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _nnx_contents(nnx: Any, node: Any) -> tuple[Any, list[int], Any]:
+    """Its first two items change when the node does. The last keeps their ids in use."""
+    definition, state = nnx.split(node)
+    leaves, structure = jax.tree.flatten(state)
+    return (definition, structure), list(map(id, leaves)), leaves
+
+
 def call_with_state(trace: Tracing, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`fn` travels with its arguments, since it may be a module with state of its own."""
     call = fn, args, kwargs
@@ -46,9 +55,14 @@ def call_with_state(trace: Tracing, fn: Callable[..., Any], args: Any, kwargs: A
     nnx = sys.modules["flax.nnx"]
 
     def pure(states: Any) -> Any:
-        copy = nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=True)
-        return nnx.to_tree((copy, _call_unchanged(*copy)), ctxtag=_CONTEXT)
+        copy = in_order_of(states, nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=True))
+        nodes = list(filter(_is_nnx_object, jax.tree.leaves(copy, is_leaf=_is_nnx_object)))
+        before, result = [_nnx_contents(nnx, x) for x in nodes], _call_unchanged(*copy)
+        # NNX refuses any write to a module that an outer transformation closes over.
+        pairs = zip(nodes, before, strict=True)
+        changed = [x for x, was in pairs if _nnx_contents(nnx, x)[:2] != was[:2]]
+        return in_order_of((changed, result), nnx.to_tree((changed, result), ctxtag=_CONTEXT))
 
     with nnx.update_context(_CONTEXT):
-        states = trace(pure, nnx.to_tree(call, ctxtag=_CONTEXT))
-        return nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=False)[1]
+        states = trace(pure, in_order_of(call, nnx.to_tree(call, ctxtag=_CONTEXT)))
+        return in_order_of(states, nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=False))[1]

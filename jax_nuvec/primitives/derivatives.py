@@ -193,6 +193,8 @@ def _operand_cotangent(
         out_sharding=aval.sharding.update(mesh=mesh) if mesh.explicit_axes else None,
         epilogue=slope.epilogue,
     )
+    if product.is_optional and cotangent.dtype.itemsize > aval.dtype.itemsize:
+        transposed = replace(transposed, unfused_dtype=cotangent.dtype)  # as lax's own would be
     result = multiply(transposed, *operands, *scales)
     return (result if jnp.iscomplexobj(aval) else jnp.real(result)).astype(aval.dtype)
 
