@@ -1,15 +1,17 @@
 """Every kernel family compiles, without spills and without serialised wgmma. Needs no GPU."""
 
+import functools
 import re
 import sys
 from dataclasses import replace
 
 import jax
 import pytest
-from checks import like
+from checks import bf16, like
 from problems import make_problem, plan_for
 
-from jax_nuvec.codegen.formula import cuda_expression
+import jax_nuvec as nv
+from jax_nuvec.codegen.formula import cuda_expression, is_heavy
 from jax_nuvec.codegen.gemm import gemm_program
 from jax_nuvec.planning.hopper import HopperPlan
 from jax_nuvec.planning.planner import choose_plan
@@ -110,6 +112,18 @@ def test_small_and_thin_products(target, problem):
 )
 def test_common_activations(target, problem, activation):
     traced = jax.make_jaxpr(lambda total, bias: activation(total + bias))(like(), like())
-    text = cuda_expression(Translation(traced).formulas[0], approximate=problem.a.dtype != "f32")
-    plan = choose_plan(replace(problem, epilogue=text), TARGETS[target])
-    assert_compiles_cleanly(plan, TARGETS[target])
+    (formula,) = Translation(traced).formulas
+    text = cuda_expression(formula, approximate=problem.a.dtype != "f32")
+    problem = replace(problem, epilogue=text, has_heavy_epilogue=is_heavy(formula))
+    assert_compiles_cleanly(choose_plan(problem, TARGETS[target]), TARGETS[target])
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("weights", [1, 2], ids=["gelu", "gated"])
+def test_kernels_that_save_their_sums(weights):
+    layer = (
+        nv.gated_linear if weights == 2 else functools.partial(nv.linear, activation=jax.nn.gelu)
+    )
+    operands = [like(4096, 4096, dtype=bf16)] * (1 + weights)
+    (record,) = nv.explain(functools.partial(jax.vjp, layer))(*operands)
+    assert_compiles_cleanly(choose_plan(*record._task[:3]), record._task.device)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Primitive
 
-from jax_nuvec.codegen.operations import APPROXIMATIONS, OPERATIONS
+from jax_nuvec.codegen.operations import APPROXIMATIONS, OPERATIONS, TRANSCENDENTALS
 
 CUDA_TYPES = {"float32": "f32", "int32": "int", "bool": "bool"}
 
@@ -40,6 +40,10 @@ Formula = tuple[Step, ...]
 """The last step is the result. It has no shapes, and equal formulas compute the same."""
 
 IDENTITY: Formula = (Argument(0),)
+
+
+def is_heavy(formula: Formula) -> bool:
+    return any(isinstance(x, Operation) and x.primitive.name in TRANSCENDENTALS for x in formula)
 
 
 def _literal(constant: Constant) -> str:

@@ -70,7 +70,7 @@ def _convert(operands: Sequence[str], params: Mapping[str, Any]) -> str:
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "+", "add_any": "+", "sub": "-", "mul": "*"}
 _LIBRARY = (
-    "exp exp2 expm1 log log2 log1p rsqrt cbrt floor ceil erf erfc"
+    "exp exp2 expm1 log log2 log1p rsqrt cbrt erf erfc"
     " sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
 
@@ -94,9 +94,11 @@ OPERATIONS: dict[str, dict[str, Template]] = {
         "abs": "fabsf({0})",
         "atan2": "atan2f({0}, {1})",
         "bitcast_convert_type": "__float_as_int({0})",
+        "ceil": "ceilf({0})",
         "clamp": _ptx("min.NaN", _ptx("max.NaN", "{0}", "{1}"), "{2}"),
         "div": _divide("{0}", "{1}"),
         "erf_inv": "erfinvf({0})",
+        "floor": "floorf({0})",
         "fma": "fmaf({0}, {1}, {2})",
         "fmuladd": "fmaf({0}, {1}, {2})",
         "integer_pow": _integer_power,
@@ -132,6 +134,9 @@ OPERATIONS: dict[str, dict[str, Template]] = {
     "bool": {**_FOR_WHOLE_NUMBERS, "not": "!{0}"},
 }
 """By the type of the first operand, then by the primitive's name."""
+
+TRANSCENDENTALS = frozenset([*_LIBRARY.split(), "atan2", "erf_inv", "logistic", "pow", "rem"])
+"""Those that take many instructions."""
 
 _LOG2_E = 1.4426950408889634
 

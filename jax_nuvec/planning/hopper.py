@@ -41,6 +41,7 @@ _SHORT_TILE_BAND = 4
 _L2_BYTES = 50 << 20
 # What a consumer needs besides accumulators, fragments and held results.
 _ADDRESSING_REGISTERS = 32
+_HEAVY_EPILOGUE_REGISTERS = 32
 
 
 def legal_sizes(method: Method) -> tuple[range, range, range]:
@@ -178,6 +179,7 @@ class HopperPlan(KernelPlan):
         if not (is_narrow and has_next_tile):
             return 0
         spare = self.spare_registers - 8 * (1 + len(self.problem.inputs) + (not self.stores_by_tma))
+        spare -= _HEAVY_EPILOGUE_REGISTERS * self.problem.has_heavy_epilogue
         return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
 
     def _step_cycles(self) -> tuple[float, float]:

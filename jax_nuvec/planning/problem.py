@@ -111,6 +111,8 @@ class Problem:
     """A second `b`, laid out alike. Its sum is the epilogue's `x0`, and the inputs follow."""
     saves_sums: bool = False
     """Whether the sum, and then the gate's, are further results."""
+    has_heavy_epilogue: bool = False
+    """Whether it needs registers of its own."""
 
     @property
     def sums(self) -> int:

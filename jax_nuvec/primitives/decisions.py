@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_nuvec.codegen.formula import cuda_expression
+from jax_nuvec.codegen.formula import cuda_expression, is_heavy
 from jax_nuvec.planning.plan import Plan
 from jax_nuvec.planning.planner import Constraints, choose_plan, is_worth_one_kernel, tuned_plan
 from jax_nuvec.planning.problem import Problem
@@ -48,9 +48,10 @@ def decide(
     a, b, result, *inputs = folding.matrices
     accuracy = accuracy_of(product.precision, dtypes[0])
     assert accuracy is not None
-    epilogue = cuda_expression(product.epilogue.formula, approximate=result.item_bytes == 2)
+    formula = product.epilogue.formula
+    epilogue = cuda_expression(formula, approximate=result.item_bytes == 2)
     problem = Problem(folding.batch, a, b, result, accuracy, epilogue, tuple(inputs))
-    problem = replace(problem, saves_sums=product.saves_sums)
+    problem = replace(problem, saves_sums=product.saves_sums, has_heavy_epilogue=is_heavy(formula))
     constraints = Constraints(options.tile, options.split_k, options.batch_invariant)
     if product.has_gate and not is_worth_one_kernel(
         problem := problem.with_gate(), device, constraints
