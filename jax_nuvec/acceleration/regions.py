@@ -96,8 +96,9 @@ class Graph:
 
     def _is_view(self, index: int) -> bool:
         """Whether the equation only gives an input its shape, or widens it."""
-        if self._name(index) not in _VIEWS or obstacle(eqn := self.eqns[index]):
+        if self._name(index) not in _VIEWS or self._obstacle(index):
             return False
+        eqn = self.eqns[index]
         source, result = eqn.invars[0].aval, eqn.outvars[0].aval
         widens = source.dtype in FLOATS and source.dtype.itemsize <= result.dtype.itemsize
         return widens or not isinstance(eqn.invars[0], Var)

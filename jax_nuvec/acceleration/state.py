@@ -22,6 +22,10 @@ def _is_nnx_object(value: Any) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
+def _nnx_objects(tree: Any) -> list[Any]:
+    return list(filter(_is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx_object)))
+
+
 def _call_unchanged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def contents() -> dict[str, Any]:
         arguments = {"args": args, "kwargs": kwargs, "fn": fn}
@@ -50,13 +54,13 @@ def _nnx_contents(nnx: Any, node: Any) -> tuple[Any, list[int], Any]:
 def call_with_state(trace: Tracing, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`fn` travels with its arguments, since it may be a module with state of its own."""
     call = fn, args, kwargs
-    if not any(map(_is_nnx_object, jax.tree.leaves(call, is_leaf=_is_nnx_object))):
+    if not _nnx_objects(call):
         return trace(lambda copy: _call_unchanged(*copy), call)
     nnx = sys.modules["flax.nnx"]
 
     def pure(states: Any) -> Any:
         copy = in_order_of(states, nnx.from_tree(states, ctxtag=_CONTEXT, is_inner=True))
-        nodes = list(filter(_is_nnx_object, jax.tree.leaves(copy, is_leaf=_is_nnx_object)))
+        nodes = _nnx_objects(copy)
         before, result = [_nnx_contents(nnx, x) for x in nodes], _call_unchanged(*copy)
         # NNX refuses any write to a module that an outer transformation closes over.
         pairs = zip(nodes, before, strict=True)

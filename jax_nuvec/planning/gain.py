@@ -28,7 +28,7 @@ def _is_by_a_vector(problem: Problem) -> bool:
 
 def _xla_us(problem: Problem, device: Device) -> float:
     result = replace(problem.result, buffer=2)
-    bare = replace(problem, result=result, epilogue="sum", inputs=(), saves_sums=False)
+    bare = Problem(problem.batch, problem.a, problem.b, result, problem.accuracy)
     time = _XLA_LEAD * estimate(choose_plan(bare, device), device)
     if not _is_by_a_vector(problem):
         time = max(time, problem.matrices * _US_PER_MATRIX)

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax_nuvec.planning.problem import Accuracy
 from jax_nuvec.primitives.contraction import Labels, positions
 from jax_nuvec.primitives.parameters import Precision, Product
+from jax_nuvec.primitives.translation import FLOATS
 
 _Preset = lax.DotAlgorithmPreset
 _PRESETS = {
@@ -41,7 +42,7 @@ def _precision_for_lax(precision: Precision, operand_dtype: np.dtype) -> lax.Pre
     if isinstance(precision, tuple) and not jnp.issubdtype(operand_dtype, jnp.inexact):
         return lax.Precision.DEFAULT
     accuracy = accuracy_of(precision, operand_dtype)
-    if accuracy is None or operand_dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+    if accuracy is None or operand_dtype not in FLOATS:
         return precision
     is_true_f32 = operand_dtype == jnp.float32 and accuracy is not Accuracy.TF32
     return lax.Precision.HIGHEST if is_true_f32 else lax.Precision.DEFAULT
