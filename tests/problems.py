@@ -134,7 +134,11 @@ def run(problem, program, buffers):
 
 
 def without_repair(program):
-    steps = (step for step in program.steps if step.kernel.name != "nuvec_repair")
+    def unguarded(step):
+        source = step.kernel.source.replace("!__any_sync(ALL_LANES, is_doubted)", "true")
+        return replace(step, kernel=replace(step.kernel, source=source))
+
+    steps = (unguarded(step) for step in program.steps if step.kernel.name != "nuvec_repair")
     return replace(program, steps=tuple(steps))
 
 

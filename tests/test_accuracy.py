@@ -1,13 +1,11 @@
 """The promises of true f32, on each way of keeping them, and that the guard is what keeps them."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from checks import F32_SUM, assert_product, f32, widened
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from problems import make_problem, plan_for, run
+from problems import make_problem, plan_for, run, without_repair
 
 from jax_nuvec.codegen.gemm import gemm_program
 
@@ -34,9 +32,9 @@ def multiply(device):
         if choice[0] == "wgmma" and device.architecture != 90:
             pytest.skip("needs Hopper's plans")
         program = gemm_program(plan_for(problem, device, *choice, **more), device)
-        steps = [step for step in program.steps if guarded or step.kernel.name != "nuvec_repair"]
+        program = program if guarded else without_repair(program)
         stored = (x if letter == "n" else x.T for x, letter in zip((a, b), layout, strict=True))
-        return run(problem, replace(program, steps=tuple(steps)), [x.ravel() for x in stored])[0]
+        return run(problem, program, [x.ravel() for x in stored])[0]
 
     return multiply
 

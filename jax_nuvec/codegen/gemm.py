@@ -10,21 +10,13 @@ from jax_nuvec.codegen.repair import repair
 from jax_nuvec.planning.direct import DirectPlan
 from jax_nuvec.planning.hopper import HopperPlan
 from jax_nuvec.planning.mma import MmaPlan
-from jax_nuvec.planning.plan import KernelPlan, Plan
+from jax_nuvec.planning.plan import Plan
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch, Program
 
 
-def _showing_doubts(kernel: KernelPlan) -> KernelPlan:
-    """A batch-invariant repair rewrites only what is not finite, and tanh, say, would hide that."""
-    if (epilogue := kernel.problem.epilogue) == "sum" or not kernel.method.is_guarded:
-        return kernel
-    problem = replace(kernel.problem, epilogue=f"is_finite(sum) ? {epilogue} : sum")
-    return replace(kernel, problem=problem)
-
-
 def gemm_program(plan: Plan, device: Device) -> Program:
-    kernel = _showing_doubts(plan.kernel) if plan.batch_invariant else plan.kernel
+    kernel = plan.kernel
     problem, workspace = kernel.problem, kernel.workspace
     steps: list[Launch] = []
     # The second operand's pass does not depend on the first's, and runs beside it.

@@ -111,6 +111,7 @@ def hopper_gemm(plan: HopperPlan) -> Launch:
         "HELD_CHUNKS": plan.held_chunks,
         "TRIMS_A": plan.trims[0],
         "TRIMS_B": plan.trims[1],
+        "IS_FOLLOWED": bool(guard or problem.part_depth),
     }
     parts = {
         "wgmma": _wgmma_source(plan),

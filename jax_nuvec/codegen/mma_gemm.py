@@ -9,8 +9,7 @@ from jax_nuvec.runtime.program import Launch
 
 def mma_gemm(plan: MmaPlan) -> Launch:
     problem, a, b = plan.problem, plan.workspace.a, plan.workspace.b
-    guard = arguments.guard_fields(problem, plan.workspace)
-    frame, settings = arguments.product_frame(problem, plan.tile, plan.schedule, *guard)
+    frame, settings = arguments.product_frame(problem, plan.tile, plan.schedule)
     fields = *arguments.matrix_fields(a, b), *frame
     settings |= arguments.operand_settings(a, b)
     settings |= arguments.store_settings(
@@ -24,7 +23,7 @@ def mma_gemm(plan: MmaPlan) -> Launch:
         "A_PIECE_BYTES": plan.piece_bytes[0],
         "B_PIECE_BYTES": plan.piece_bytes[1],
     }
-    main_loop = f'#include "main_loops/mma_{"tf32x3" if guard else "once"}.cuh"'
+    main_loop = f'#include "main_loops/mma_{"tf32x3" if plan.method.is_guarded else "once"}.cuh"'
     parts = {"main_loop": main_loop, "epilogue": epilogue_source(problem)}
     kernel = make_kernel("mma_gemm.cu", kernel_name(plan), plan.device, fields, settings, **parts)
     return Launch(kernel, fields, plan.schedule.total, plan.threads, plan.shared_bytes)

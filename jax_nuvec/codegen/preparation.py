@@ -27,6 +27,7 @@ def repack(
     fields = *matrix_fields(source, packed), *covered
     settings |= {
         "INDEPENDENT": independent,
+        "IS_FOLLOWED": True,
         "Element": "u16" if source.item_bytes == 2 else "u32",
         "TILE_M": rows,
         "TILE_N": columns,
@@ -61,6 +62,7 @@ def split(
     fields = *matrix_fields(source, parts, lines), *covered
     settings |= {
         "INDEPENDENT": independent,
+        "IS_FOLLOWED": True,
         "K_MAJOR": source.is_row_major,
         "ALIGNED": is_aligned,
         "LINES": lines_per_block,

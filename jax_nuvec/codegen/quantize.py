@@ -75,6 +75,7 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
             "Element": plan.dtype,
             "IS_E5M2": plan.format == "e5m2" and not measures,
             "MEASURES": measures,
+            "IS_FOLLOWED": measures,
             "SPANS_K": granularity.spans_k,
             "SPANS_LINES": granularity.spans_rows,
             "STRAIGHT": False in copies or is_plain,

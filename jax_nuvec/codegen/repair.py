@@ -24,7 +24,6 @@ def repair(plan: Plan, device: Device) -> Launch:
         "THREAD_M": _THREAD_SIDE,
         "THREAD_N": _THREAD_SIDE,
         "THREADS": _THREADS,
-        "BATCH_INVARIANT": plan.batch_invariant,
     }
     kernel = make_kernel(
         "repair.cu", "nuvec_repair", device, fields, settings, epilogue=epilogue_source(problem)

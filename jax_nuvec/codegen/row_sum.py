@@ -25,6 +25,7 @@ def _launch(
         "LANES": step.lanes,
         "ROUNDS": step.rounds,
         "RESIDENT_BLOCKS": step.resident,
+        "IS_FOLLOWED": sums.buffer == _WORKSPACE,
     }
     name = f"nuvec_row_sum_{step.dtype}_{step.length}"
     # A setting would be an int, which is too narrow.

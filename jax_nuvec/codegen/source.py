@@ -42,7 +42,7 @@ def make_kernel(
     **generated: str,
 ) -> Kernel:
     """`settings` become "generated/config.cuh", and each keyword "generated/<keyword>.cuh"."""
-    settings = {"ARCHITECTURE": device.architecture, **settings}
+    settings = {"ARCHITECTURE": device.architecture, "IS_FOLLOWED": False, **settings}
     declarations = (_declare(*setting) for setting in settings.items())
     generated["config"] = "\n".join(['#include "numbers.cuh"', *declarations])
     parts = {f"generated/{part}.cuh": text for part, text in generated.items()}

@@ -17,13 +17,8 @@ struct FmaProduct {
       return *results[which].address(window.batch, window.rows.first + row,
                                      window.columns.first + column);
     };
-    // A 3xTF32 sum is doubted only if it is not finite, which the first result shows. The others
-    // keep their bits, whatever else shares their patch.
-    Result& first = stored(0);
-    if (!BATCH_INVARIANT || !is_finite(widen(first))) {
-      first = narrow<Result>(epilogue(sum, window, row, column));
-      if constexpr (RESULTS > 1) stored(RESULTS - 1) = narrow<Result>(sum);
-    }
+    stored(0) = narrow<Result>(epilogue(sum, window, row, column));
+    if constexpr (RESULTS > 1) stored(RESULTS - 1) = narrow<Result>(sum);
   }
 };
 

@@ -53,7 +53,7 @@ inline void consume(const Arguments& args, Ring ring, u32 warp, u32 staging) {
 #pragma unroll
       for (f32& sum : sums) sum = 0;
     } else {
-      args.main_loop.multiply(sums, {ring, store, args.shape, slab, warp, steps});
+      args.main_loop.multiply(sums, {ring, store, args.a, args.b, args.shape, slab, warp, steps});
     }
     store.accept(sums, epilogue, slab);
   });

@@ -45,17 +45,16 @@ inline void multiply(Accumulators (&sums)[SLABS], const Fragments& with_a,
     }
 }
 
-// Defines `struct MainLoop`, a kernel argument, and its `Sums`, from main_loops/.
-#include "generated/main_loop.cuh"
-
 struct Arguments {
   Matrix<const Element> a, b;
   Matrix<Result> results[RESULTS];
   Shape shape;
   ProductSchedule schedule;
-  [[no_unique_address]] MainLoop main_loop;
   [[no_unique_address]] Epilogue epilogue;
 };
+
+// Defines `struct MainLoop` and its `Sums`, from main_loops/.
+#include "generated/main_loop.cuh"
 
 class Loader {
  public:
@@ -139,7 +138,7 @@ inline void multiply_tile(const Arguments& args, const Tile& tile, u32 memory) {
 #pragma unroll
   for (int i = 0; i < SLABS; ++i) {
     const Tile slab = {tile.row + top + i * SLAB_ROWS, tile.column + left, tile.batch};
-    store.accept(args.main_loop.finish(sums, i, args.shape, slab), args.epilogue, slab);
+    store.accept(MainLoop::finish(sums, i, args, slab), args.epilogue, slab);
   }
 }
 

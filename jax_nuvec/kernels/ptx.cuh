@@ -28,12 +28,15 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // A kernel may start while its predecessor ends, and must make one of these before it touches
 // global memory. One that is INDEPENDENT of its predecessor runs beside it. Its first block waits
 // all the same, so that its end still tells the next kernel that both have ended.
+//
+// Only a kernel that IS_FOLLOWED by one of ours lets the next start at once. XLA's kernels may load
+// their operands before they wait, unless XLA made the kernel before them too.
 template <bool INDEPENDENT = false>
 struct AfterPreviousKernel {
   AfterPreviousKernel() {
     if constexpr (ARCHITECTURE >= 90) {
       if constexpr (!INDEPENDENT) wait();
-      asm volatile("griddepcontrol.launch_dependents;");
+      if constexpr (IS_FOLLOWED) asm volatile("griddepcontrol.launch_dependents;");
     }
   }
   ~AfterPreviousKernel() {

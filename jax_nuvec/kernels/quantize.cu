@@ -263,13 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Tile tile(args);
   // No launch of the call writes x, so it can be read while the one before ends.
   const Patch patch(args, tile);
-  if constexpr (MEASURES) {
-    const AfterPreviousKernel ordered;
-  } else if constexpr (ARCHITECTURE >= 90) {
-    // The next kernel is cuBLASLt's, and is not asked to start early: it might read a scale at
-    // once.
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
+  const AfterPreviousKernel ordered;
   const Line line(args, tile);
 
   u32 largest;

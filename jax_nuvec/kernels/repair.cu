@@ -1,4 +1,4 @@
-// The guard's second half: recomputes the doubted results (doubts.cuh) of a split product from the
+// The second half of 3xf16's guard: recomputes the doubted results (doubts.cuh) from the
 // original operands, by plain multiply-adds, and applies the epilogue again.
 #include "doubts.cuh"
 #include "fma_tile.cuh"
@@ -11,8 +11,8 @@ struct Arguments {
 constexpr int PATCHES = TILE_M / PATCH_ROWS, TILES_PER_SCAN = THREADS / PATCHES;
 static_assert(TILE_N == PATCH_COLUMNS);
 
-// Past this many strips, recomputing the whole tile costs less. The two sum in different orders.
-constexpr int MOST_STRIPS = BATCH_INVARIANT ? 0 : 24;
+// Past this many strips, recomputing the whole tile costs less.
+constexpr int MOST_STRIPS = 24;
 
 // One row by STRIP_COLUMNS columns, with K spread over the block.
 inline void multiply_strip(const FmaProduct& product, const Window& window, u32 row, u32 left) {

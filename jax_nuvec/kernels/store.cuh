@@ -6,6 +6,7 @@
 #pragma once
 #include "accumulators.cuh"
 #include "epilogue.cuh"
+#include "shifted_rows.cuh"
 #include "tma.cuh"
 
 class SlabStore {
@@ -158,6 +159,16 @@ class SlabStore {
     }
   }
 
+  void send_shifted(u32 buffer, const Matrix<Result>& result) const {
+    __syncwarp();
+    const u32 column = next_.column % SLAB_COLUMNS;
+    const Window slab(shape_, {next_.row, next_.column - column, next_.batch});
+    const u32 previous = staging_ + (buffer_ + BUFFERS - 1) % BUFFERS * CHUNK_BYTES;
+    const ShiftedRows rows = {buffer, previous, int(column), int(slab.rows.inside),
+                              min(int(slab.columns.inside), SLAB_COLUMNS)};
+    rows.store(result.address(slab.batch, slab.rows.first, slab.columns.first), result.row_stride);
+  }
+
   u32 free_buffer() const {
     wait_for_buffers<BUFFERS - 1>();
     return staging_ + buffer_ * CHUNK_BYTES;
@@ -166,9 +177,14 @@ class SlabStore {
   void send(int which = 0) {
     // TMA would not stop at the end of a group.
     const bool is_cut = RAGGED_M && next_.row + SLAB_ROWS > shape_.row_end(next_.batch);
+    const u32 buffer = staging_ + buffer_ * CHUNK_BYTES;
     if constexpr (STORE_BY_TMA)
-      if (!is_cut) send_by_tma(staging_ + buffer_ * CHUNK_BYTES, which);
-    if (!STORE_BY_TMA || is_cut) send_by_lanes(staging_ + buffer_ * CHUNK_BYTES, results_[which]);
+      if (!is_cut) send_by_tma(buffer, which);
+    if constexpr (SHIFTS_ROWS) {
+      send_shifted(buffer, results_[which]);
+    } else if (!STORE_BY_TMA || is_cut) {
+      send_by_lanes(buffer, results_[which]);
+    }
     // free_buffer() counts on one TMA store for each buffer.
     if (is_cut) wait_for_buffers<0>();
     __syncwarp();

@@ -69,7 +69,7 @@ def _preparing_us(plan: Plan) -> float:
 
 def estimate(plan: Plan, device: Device) -> float:
     time = _preparing_us(plan) + _multiplying_us(plan, device)
-    if plan.choice.method.is_guarded:
+    if plan.kernel.workspace.doubts_offset is not None:
         time += Passes.repair_us
     if plan.splits > 1:
         partials = plan.kernel.problem

@@ -60,7 +60,7 @@ class MmaPlan(KernelPlan):
         """At most 64 × 64, and smaller where that gives the block four warps."""
         m, n, _ = self.tile
         if self.method is Method.TF32X3:
-            # One patch of the guard's record; its three sets of sums leave no room for more.
+            # What the guard recomputes at a time; three sets of sums leave no room for more.
             return SLAB_ROWS, 64
         down = max(min(2 if n > 16 else 4, m // 16), m // 64)
         return m // down, n // max(min(4 // down, n // 16), n // 64)
@@ -116,7 +116,8 @@ class MmaPlan(KernelPlan):
 
     @property
     def staging_bytes(self) -> int:
-        return SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
+        """Two chunks."""
+        return 2 * SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
 
     @property
     def shared_bytes(self) -> int:

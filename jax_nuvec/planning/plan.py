@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from jax_nuvec.planning.demand import Demand
-from jax_nuvec.planning.problem import Matrix, Problem, ceil_div
+from jax_nuvec.planning.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, Problem, ceil_div
 
 SLAB_ROWS, WARPGROUP_ROWS = 16, 64
 # Kernels count in 32 bits up to here, which leaves room for a tile that starts past the edge.
@@ -132,6 +132,14 @@ def chunk_columns(slab_columns: int, result: Matrix) -> int:
     return widest_swizzle(slab_columns * result.item_bytes) // result.item_bytes
 
 
+def shifts_rows(result: Matrix, chunk_columns: int, staging_bytes: int) -> bool:
+    """Whether unaligned rows are stored as kernels/shifted_rows.cuh does."""
+    is_unaligned = result.longest_run(16) * result.item_bytes < TMA_ALIGNMENT
+    has_two_lines = staging_bytes >= 2 * SLAB_ROWS * CACHE_LINE
+    is_a_line = chunk_columns * result.item_bytes == CACHE_LINE
+    return is_unaligned and result.is_row_major and is_a_line and has_two_lines
+
+
 def useful_sizes(sizes: tuple[int, ...], extent: int) -> tuple[int, ...]:
     """Of ascending tile sizes, those up to the first that covers `extent`."""
     return sizes[: 1 + sum(size < extent for size in sizes)]
@@ -142,7 +150,6 @@ class Plan:
     problem: Problem
     """The caller's, swapped as chosen."""
     kernel: KernelPlan
-    batch_invariant: bool = False
 
     @property
     def choice(self) -> Choice:

@@ -49,9 +49,7 @@ def _oriented(problem: Problem, swapped: bool) -> Problem:
     return problem.swapped if swapped else problem
 
 
-def build_plan(
-    choice: Choice, problem: Problem, device: Device, *, batch_invariant: bool = False
-) -> Plan | None:
+def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     """None if the choice cannot run the problem on the device, or is not accurate enough."""
     methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
     if choice.kernel not in _KERNELS or choice.method not in methods:
@@ -64,7 +62,7 @@ def build_plan(
     granule = math.lcm(_PART_GRANULE, choice.tile.k)
     depth = round_up(ceil_div(problem.k, choice.splits), granule)
     kernel = _KERNELS[choice.kernel].build(choice, split_along_k(problem, depth), device)
-    return kernel and Plan(problem, kernel, batch_invariant)
+    return kernel and Plan(problem, kernel)
 
 
 def _ways(
@@ -106,9 +104,7 @@ def candidates(
     problem: Problem, device: Device, constraints: Constraints = _FREE
 ) -> Iterator[Plan]:
     """Without a forced tile or a gate there is always one."""
-    build = functools.partial(
-        build_plan, problem=problem, device=device, batch_invariant=constraints.batch_invariant
-    )
+    build = functools.partial(build_plan, problem=problem, device=device)
     # Constraints can leave no plan within the limit.
     limit = math.inf if any(constraints) else workspace_limit(problem)
     may_split = not (constraints.split_k or constraints.batch_invariant)
@@ -192,7 +188,7 @@ def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Pl
         choice := tunings.stored_choice(tunings.device_key(device), key)
     ):
         return None
-    plan = build_plan(choice, problem, device, batch_invariant=invariant)
+    plan = build_plan(choice, problem, device)
     ways = _ways(problem, device, constraints)
     if (
         plan

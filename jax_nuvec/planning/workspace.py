@@ -105,7 +105,7 @@ def lay_out(
         a = allocator.aligned(a, alignment, k_major=False)
         b = allocator.aligned(b, alignment, k_major=b_k_major)
     doubts = None
-    if method.is_guarded:
+    if method is Method.F16X3:
         down, matrices = ceil_div(problem.m, PATCH_ROWS), problem.matrices
         if problem.is_ragged_in_m:
             down, matrices = down + problem.batch[0], matrices // problem.batch[0]

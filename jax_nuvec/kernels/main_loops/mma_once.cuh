@@ -14,7 +14,7 @@ struct MainLoop {
     void end_step() {}
   };
 
-  const Accumulators& finish(Sums& sums, int index, const Shape&, const Tile&) const {
+  static const Accumulators& finish(Sums& sums, int index, const Arguments&, const Tile&) {
     return sums.slabs[index];
   }
 };

@@ -1,11 +1,9 @@
 // True f32 from three TF32 mma.sync products, with both operands split in registers.
 #pragma once
-#include "guard.cuh"
+#include "recompute.cuh"
 #include "tf32.cuh"
 
 struct MainLoop {
-  Doubts doubts;
-
   struct Sums {
     Accumulators total[SLABS], partial[SLABS], cross[SLABS];
 
@@ -25,12 +23,12 @@ struct MainLoop {
     }
   };
 
-  const Accumulators& finish(Sums& sums, int index, const Shape& shape, const Tile& slab) const {
+  static const Accumulators& finish(Sums& sums, int index, const Arguments& args, const Tile& slab) {
     Accumulators& total = sums.total[index];
-    finish_guarded(doubts, shape, slab, [&](int i) {
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; ++i)
       total[i] = (total[i] + (sums.cross[index][i] + sums.partial[index][i])) * UNDO_SPLIT_SCALES;
-      return is_finite(total[i]);
-    });
+    Recomputer(args.a, args.b, args.shape, slab).mend(total);
     return total;
   }
 };

@@ -13,6 +13,7 @@
 struct Job {
   Ring& ring;
   SlabStore& store;
+  const Matrix<const Element>&a, &b;
   const Shape& shape;
   const Tile& slab;
   u32 warp, steps;

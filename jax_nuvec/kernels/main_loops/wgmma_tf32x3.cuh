@@ -3,8 +3,8 @@
 // The consumers split A in registers; the assistants split B in shared memory, turning it K-major
 // as they go.
 #pragma once
-#include "guard.cuh"
 #include "main_loops/running_sums.cuh"
+#include "recompute.cuh"
 #include "tf32.cuh"
 
 using SplitB = StagedOperand<TILE_N, true>;
@@ -13,8 +13,6 @@ using SplitB = StagedOperand<TILE_N, true>;
 constexpr bool TAKE_TURNS = CONSUMER_WARPS == 8;
 
 struct MainLoop {
-  Doubts doubts;
-
   // A block of 32 lines fills the same bytes in either layout, so one warp can turn it in place.
   static void split_block(u32 b, u32 line) {
     f32 values[TILE_K];
@@ -92,11 +90,10 @@ struct MainLoop {
       for (int i = 0; i < ACCUMULATORS; ++i) sums[i] += partial[i];
     }
     add_carried(sums, job, job.steps);
-    finish_guarded(doubts, job.shape, job.slab, [&](int i) {
-      sums[i] *= UNDO_SPLIT_SCALES;
-      return is_finite(sums[i]);
-    });
     // The first warpgroup starts a tile without waiting, so it takes the last turn here.
     if (TAKE_TURNS && warpgroup == 0) wait_for_turn(warpgroup);
+#pragma unroll
+    for (f32& sum : sums) sum *= UNDO_SPLIT_SCALES;
+    Recomputer(job.a, job.b, job.shape, job.slab).mend(sums);
   }
 };
