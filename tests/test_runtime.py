@@ -1,8 +1,10 @@
 """The kernel cache, the launcher, and the errors of a machine that lacks something."""
 
 import importlib
+import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -65,6 +67,66 @@ def test_the_cache_is_bounded(cache, monkeypatch):
     for letter in "abcdef":
         cache.get(replace(COUNT, source=letter * 1000))
     assert len(list(cache.folder.iterdir())) == 3
+
+
+def test_eviction_goes_on_past_an_entry_that_has_just_gone(cache, monkeypatch):
+    list_folder = Path.iterdir
+    monkeypatch.setattr(cubins, "CACHE_LIMIT_BYTES", 3500)
+    monkeypatch.setattr(Path, "iterdir", lambda folder: [folder / "gone", *list_folder(folder)])
+    for letter in "abcdef":
+        cache.get(replace(COUNT, source=letter * 1000))
+    assert len(list(list_folder(cache.folder))) == 3
+
+
+@pytest.mark.parametrize(
+    ("folder_mode", "entry_mode", "is_trusted"),
+    [(0o755, 0o644, True), (0o755, 0o664, False), (0o770, 0o600, False), (0o707, 0o600, False)],
+)
+def test_an_open_cache_is_closed_and_loses_what_others_could_write(
+    cache, folder_mode, entry_mode, is_trusted
+):
+    kernels = [COUNT, replace(COUNT, source="other")]
+    for kernel in kernels:
+        cache.get(kernel)
+    (bystander := cache.folder / "not-an-entry").touch()
+    for entry in cache.folder.iterdir():
+        entry.chmod(entry_mode)
+    cache.folder.chmod(folder_mode)
+    for kernel in kernels * 2:
+        cache.get(kernel)
+    assert cache.compiled == kernels * (1 if is_trusted else 2)
+    assert cache.folder.stat().st_mode & 0o777 == 0o700
+    assert bystander.exists()
+
+
+def test_another_users_cache_is_neither_read_nor_changed(cache, monkeypatch):
+    cache.get(COUNT)
+    cache.folder.chmod(0o755)
+    monkeypatch.setattr(os, "geteuid", lambda: cache.folder.stat().st_uid + 1)
+    for kernel in COUNT, replace(COUNT, source="other"):
+        assert cache.get(kernel) == kernel.source.encode()
+    assert (len(cache.compiled), len(list(cache.folder.iterdir()))) == (3, 1)
+    assert cache.folder.stat().st_mode & 0o777 == 0o755
+
+
+def test_another_users_entry_is_compiled_again(cache):
+    cubin = cache.get(COUNT)
+    (entry,) = cache.folder.iterdir()
+    try:
+        os.chown(entry, os.geteuid() + 1, -1)
+    except OSError:
+        pytest.skip("needs the right to give a file away")
+    assert cache.get(COUNT) == cache.get(COUNT) == cubin
+    assert len(cache.compiled) == 2
+
+
+@pytest.mark.parametrize(("mode", "compilations"), [(0o700, 1), (0o755, 2)])
+def test_a_linked_cache_serves_only_if_it_is_private_already(cache, tmp_path, mode, compilations):
+    (target := tmp_path / "elsewhere").mkdir()
+    target.chmod(mode)
+    cache.folder.symlink_to(target)
+    assert cache.get(COUNT) == cache.get(COUNT) == COUNT.source.encode()
+    assert (len(cache.compiled), target.stat().st_mode & 0o777) == (compilations, mode)
 
 
 def test_a_missing_nvrtc_names_the_extra(monkeypatch):
