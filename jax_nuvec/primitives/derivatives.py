@@ -12,7 +12,7 @@ from jax.interpreters import ad, partial_eval
 
 from jax_nuvec.primitives.compound import compound_p, result_and_sums
 from jax_nuvec.primitives.contraction import Contraction, Labels, positions
-from jax_nuvec.primitives.epilogue import Epilogue, of_chosen, tangent_of
+from jax_nuvec.primitives.epilogue import Epilogue, cotangents_of, tangent_of
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.product import multiply, product_p
 from jax_nuvec.primitives.translation import Translation, Untranslatable
@@ -176,9 +176,9 @@ def _operand_cotangent(
     moved = [_relabelled(x, labels.result, own_labels) for x in slope.inputs] if slope else []
     scales = [x for x in moved if x is not None]
     if slope is None or len(scales) < len(moved):
-        zeros = ad.zeros_like_aval(total_type)
-        _, pull_back = jax.vjp(of_chosen(_rounded_epilogue(product), [zeros, *inputs], [0]), zeros)
-        cotangent = pull_back(cotangent)[0].astype(product.tangent_dtype)
+        arguments = [ad.zeros_like_aval(total_type), *inputs]
+        of_sum = cotangents_of(_rounded_epilogue(product), arguments, [0], cotangent)[0]
+        cotangent = of_sum.astype(product.tangent_dtype)
         slope, scales = _Slope(Epilogue(), []), []
     if is_for_a:
         operands, contraction = (cotangent, b), Contraction(labels.result, labels.b, labels.a)
@@ -212,10 +212,8 @@ def _transpose(cotangent: Any, a: Any, b: Any, *inputs: Any, product: Product) -
     if chosen:
         bare = product.bare(product.dtype)
         total = jnp.zeros_like(cotangent, bare.dtype) if any(is_linear) else multiply(bare, a, b)
-        arguments = [total, *known]
-        apply = of_chosen(_rounded_epilogue(product), arguments, chosen)
-        _, pull_back = jax.vjp(apply, *(arguments[i] for i in chosen))
-        for i, value in zip(chosen, pull_back(cotangent), strict=True):
+        found = cotangents_of(_rounded_epilogue(product), [total, *known], chosen, cotangent)
+        for i, value in found.items():
             cotangents[1 + i] = value
     return cotangents
 

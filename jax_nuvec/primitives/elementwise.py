@@ -7,13 +7,8 @@ import jax
 from jax.interpreters import ad, batching
 
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives.elementwise_lowering import Function, lower_elsewhere, lower_for_cuda
-from jax_nuvec.primitives.epilogue import (
-    mapped,
-    of_chosen,
-    tangent_of,
-    to_front,
-)
+from jax_nuvec.primitives.elementwise_lowering import ROUTE, Function
+from jax_nuvec.primitives.epilogue import cotangents_of, mapped, tangent_of, to_front
 
 
 def _abstract_eval(*operands: Any, function: Function) -> list[Any]:
@@ -30,9 +25,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, function: Function)
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, function: Function) -> list[Any]:
     chosen = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    zeros = (ad.zeros_like_aval(operands[i].aval) for i in chosen)
-    _, pull_back = jax.vjp(of_chosen(function.apply, operands, chosen), *zeros)
-    found = dict(zip(chosen, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    at = [ad.zeros_like_aval(x.aval) if i in chosen else x for i, x in enumerate(operands)]
+    found = cotangents_of(function.apply, at, chosen, list(map(ad.instantiate_zeros, cotangents)))
     return [found.get(i) for i in range(len(operands))]
 
 
@@ -51,8 +45,8 @@ def _batch(
 elementwise_p = platforms.define(
     "nuvec_elementwise",
     _abstract_eval,
-    lower_for_cuda,
-    lower_elsewhere,
+    ROUTE.lower_for_cuda,
+    ROUTE.lower_elsewhere,
     multiple_results=True,
     for_eager_calls=lambda function: {"function": function._replace(definition=None)},
 )

@@ -1,5 +1,6 @@
 """An element-wise function, and its lowering to our custom call or to lax."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,19 +17,14 @@ from jax_nuvec.codegen.formula import Formula
 from jax_nuvec.planning.elementwise import ElementwisePlan, Strided, plan_elementwise
 from jax_nuvec.primitives import platforms, records
 from jax_nuvec.primitives.contraction import Contraction
-from jax_nuvec.primitives.epilogue import (
-    Epilogue,
-    evaluate,
-    primitives_of,
-)
+from jax_nuvec.primitives.epilogue import Epilogue, evaluate, primitives_of
 from jax_nuvec.primitives.mesh_lowering import lower_like_a_product
 from jax_nuvec.primitives.parameters import Options, Product
 from jax_nuvec.primitives.platforms import KERNEL_DTYPES
+from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.views import View, plain_types, see_through
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.device import Device
-
-_WORK = "element-wise function"
 
 
 class Function(NamedTuple):
@@ -100,32 +96,19 @@ def _lower_on_mesh(ctx: Any, operands: Sequence[Any], function: Function, device
     def bind(a: jax.Array, b: jax.Array, *shards: jax.Array, product: Product) -> jax.Array:
         return ctx.primitive.bind(*shards, function=function)[0]
 
-    def leave(reason: str) -> Any:
-        platforms.refuse_fall_back(_WORK, ctx.avals_in, options, reason)
-        return _lower_through_lax(ctx, operands, function, reason)
-
-    def emit_record(shape: Sequence[int], notes: Sequence[str]) -> Any:
-        return _emit_kernel_record(ctx, operands, function, shape, notes)
-
     return lower_like_a_product(
         ctx.replace(avals_in=[result, jax.core.ShapedArray((), result.dtype), *ctx.avals_in]),
         [View(one, (0,) * result.ndim), View(one, ()), *map(see_through, operands)],
         replace(product, epilogue=Epilogue(formula)),
         device,
         bind=bind,
-        leave=leave,
-        emit_record=emit_record,
+        leave=functools.partial(ROUTE.fall_back, ctx, operands, function),
+        emit_record=functools.partial(_emit_kernel_record, ctx, operands, function),
     )
 
 
-def lower_for_cuda(ctx: Any, *operands: Any, function: Function) -> Any:
-    shape, options = ctx.avals_out[0].shape, function.options
-    if 0 in shape:
-        return _lower_through_lax(ctx, operands, function, "there is nothing to compute")
-    device = platforms.device_for(ctx, options)
-    if reason := platforms.why_no_kernel(ctx, device):
-        platforms.refuse_fall_back(_WORK, ctx.avals_in, options, reason)
-        return _lower_through_lax(ctx, operands, function, reason)
+def _lower_to_kernel(ctx: Any, operands: Sequence[Any], function: Function, device: Device) -> Any:
+    shape = ctx.avals_out[0].shape
     if platforms.is_partitioned_by_xla(ctx):
         return [
             _lower_on_mesh(ctx.replace(avals_out=[aval]), operands, function.only(i), device)[0]
@@ -144,5 +127,10 @@ def lower_for_cuda(ctx: Any, *operands: Any, function: Function) -> Any:
     return rule(plain_types(ctx, sources), *sources)
 
 
-def lower_elsewhere(ctx: Any, *operands: Any, function: Function) -> Any:
-    return _lower_through_lax(ctx, operands, function, platforms.why_not_cuda(ctx))
+ROUTE = Route(
+    work="element-wise function",
+    why_empty="there is nothing to compute",
+    why_no_kernel=lambda ctx, _, device: platforms.why_no_kernel(ctx, device),
+    to_kernel=_lower_to_kernel,
+    through_lax=_lower_through_lax,
+)

@@ -60,7 +60,7 @@ def to_front(x: jax.Array, axis: int | None) -> jax.Array:
     return lax.expand_dims(x, [0]) if axis is None else jnp.moveaxis(x, axis, 0)
 
 
-def of_chosen(
+def _of_chosen(
     function: Callable[..., Any], arguments: Sequence[Any], chosen: Sequence[int]
 ) -> Callable[..., Any]:
     """The function of the arguments at these places alone."""
@@ -76,7 +76,16 @@ def tangent_of(
     function: Callable[..., Any], arguments: Sequence[Any], tangents: dict[int, jax.Array]
 ) -> Any:
     at = [arguments[i] for i in tangents]
-    return jax.jvp(of_chosen(function, arguments, [*tangents]), at, [*tangents.values()])[1]
+    return jax.jvp(_of_chosen(function, arguments, [*tangents]), at, [*tangents.values()])[1]
+
+
+def cotangents_of(
+    function: Callable[..., Any], arguments: Sequence[Any], chosen: Sequence[int], cotangent: Any
+) -> dict[int, jax.Array]:
+    """For the arguments at these places, by place."""
+    at = [arguments[i] for i in chosen]
+    _, pull_back = jax.vjp(_of_chosen(function, arguments, chosen), *at)
+    return dict(zip(chosen, pull_back(cotangent), strict=True))
 
 
 def primitives_of(*formulas: Formula) -> tuple[str, ...]:

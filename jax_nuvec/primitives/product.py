@@ -17,6 +17,8 @@ from jax_nuvec.primitives.epilogue import to_front, vary_like
 from jax_nuvec.primitives.mesh_lowering import lower_on_mesh
 from jax_nuvec.primitives.parameters import Product, sum_dtype
 from jax_nuvec.primitives.reference import reference
+from jax_nuvec.primitives.routing import Route
+from jax_nuvec.runtime.device import Device
 
 
 def _common_dtype(a: np.dtype, b: np.dtype, result: np.dtype) -> np.dtype:
@@ -89,26 +91,24 @@ def _batch(
     return multiply(mapped_product(product, axis_data, axes), a, b, *inputs), 0
 
 
-def _lower_for_cuda(ctx: Any, *operands: Any, product: Product) -> Any:
-    if lowering.is_empty(ctx):
-        return lowering.lower_through_lax(ctx, operands, product, "there is nothing to multiply")
-    device = platforms.device_for(ctx, product.options)
-    if reason := lowering.why_no_kernel(ctx, product.precision, device):
-        platforms.refuse_fall_back("product", ctx.avals_in[:2], product.options, reason)
-        return lowering.lower_through_lax(ctx, operands, product, reason)
+def _lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device: Device) -> Any:
     lower = lower_on_mesh if platforms.is_partitioned_by_xla(ctx) else lowering.lower_to_kernel
     return lower(ctx, operands, product, device)
 
 
-def _lower_elsewhere(ctx: Any, *operands: Any, product: Product) -> Any:
-    return lowering.lower_through_lax(ctx, operands, product, platforms.why_not_cuda(ctx))
-
-
+_ROUTE = Route(
+    work="product",
+    why_empty="there is nothing to multiply",
+    why_no_kernel=lambda ctx, how, device: lowering.why_no_kernel(ctx, how.precision, device),
+    to_kernel=_lower_to_kernel,
+    through_lax=lowering.lower_through_lax,
+    named_operands=2,
+)
 product_p = platforms.define(
     "nuvec_product",
     _abstract_eval,
-    _lower_for_cuda,
-    _lower_elsewhere,
+    _ROUTE.lower_for_cuda,
+    _ROUTE.lower_elsewhere,
     for_eager_calls=without_rules,
 )
 """Takes `a`, `b` and the epilogue's inputs, which have the result's rank and broadcast to it."""

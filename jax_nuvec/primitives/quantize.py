@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives import quantize_lowering as lowering
 from jax_nuvec.primitives.fp8_support import refuse_derivative
+from jax_nuvec.primitives.quantize_lowering import ROUTE
 from jax_nuvec.primitives.quantize_reference import Quantization, reference
 
 Stored = tuple[jax.Array, jax.Array]
@@ -40,8 +40,8 @@ def _batch(
 quantize_p = platforms.define(
     "nuvec_quantize",
     _abstract_eval,
-    lowering.lower_for_cuda,
-    lowering.lower_elsewhere,
+    ROUTE.lower_for_cuda,
+    ROUTE.lower_elsewhere,
     multiple_results=True,
 )
 """Gives the values and then the scales of each copy. A shard also takes each copy's maxima."""

@@ -16,6 +16,7 @@ from jax_nuvec.primitives.fp8_shards import ShardedQuantization
 from jax_nuvec.primitives.fp8_support import why_no_fp8
 from jax_nuvec.primitives.mesh_lowering import mesh_notes
 from jax_nuvec.primitives.quantize_reference import Quantization, reference
+from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.scales import FORMATS, padded
 from jax_nuvec.primitives.views import plain_types
 from jax_nuvec.runtime import custom_call
@@ -95,15 +96,10 @@ def _lower_through_lax(ctx: Any, operands: Sequence[Any], how: Quantization, rea
     return mlir.lower_fun(functools.partial(reference, how=how))(ctx, *operands)
 
 
-def lower_for_cuda(ctx: Any, *operands: Any, how: Quantization) -> Any:
-    if 0 in ctx.avals_in[0].shape:
-        return _lower_through_lax(ctx, operands, how, "there is nothing to quantise")
-    device = platforms.device_for(ctx, how.options)
-    if reason := why_no_fp8(ctx, device):
-        platforms.refuse_fall_back("quantisation", ctx.avals_in, how.options, reason)
-        return _lower_through_lax(ctx, operands, how, reason)
-    return _lower_to_kernel(ctx, operands, how, device)
-
-
-def lower_elsewhere(ctx: Any, *operands: Any, how: Quantization) -> Any:
-    return _lower_through_lax(ctx, operands, how, platforms.why_not_cuda(ctx))
+ROUTE = Route(
+    work="quantisation",
+    why_empty="there is nothing to quantise",
+    why_no_kernel=lambda ctx, _, device: why_no_fp8(ctx, device),
+    to_kernel=_lower_to_kernel,
+    through_lax=_lower_through_lax,
+)

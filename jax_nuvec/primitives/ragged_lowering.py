@@ -28,6 +28,7 @@ from jax_nuvec.primitives.ragged_reference import (
 )
 from jax_nuvec.primitives.ragged_shards import ShardedRaggedProduct
 from jax_nuvec.primitives.reference import accuracy_of
+from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.views import View, plain_types, see_through
 from jax_nuvec.runtime.device import Device
 
@@ -103,6 +104,8 @@ def _problem(
 def _lower_to_kernel(
     ctx: Any, operands: Sequence[Any], product: RaggedProduct, device: Device
 ) -> Any:
+    if reason := why_not_custom_partitioned(ctx):
+        return ROUTE.fall_back(ctx, operands, product, reason, is_sharding=True)
     if platforms.is_partitioned_by_xla(ctx) and not records.is_recording():
         return automatic_mesh.lower(ctx, operands, ShardedRaggedProduct.of(ctx, product), device)
     given, options = _shapes(ctx), product.options
@@ -143,20 +146,11 @@ def _why_no_kernel(ctx: Any, product: RaggedProduct, device: Device) -> str | No
     return None
 
 
-def lower_for_cuda(ctx: Any, *operands: Any, product: RaggedProduct) -> Any:
-    if any(0 in shape for shape in _shapes(ctx)):
-        return _lower_through_lax(ctx, operands, product, "there is nothing to multiply")
-    device, is_sharding = platforms.device_for(ctx, product.options), False
-    reason = _why_no_kernel(ctx, product, device)
-    if reason is None:
-        is_sharding = bool(reason := why_not_custom_partitioned(ctx))
-    if reason is None:
-        return _lower_to_kernel(ctx, operands, product, device)
-    platforms.refuse_fall_back(
-        "ragged product", ctx.avals_in[:2], product.options, reason, is_sharding=is_sharding
-    )
-    return _lower_through_lax(ctx, operands, product, reason)
-
-
-def lower_elsewhere(ctx: Any, *operands: Any, product: RaggedProduct) -> Any:
-    return _lower_through_lax(ctx, operands, product, platforms.why_not_cuda(ctx))
+ROUTE = Route(
+    work="ragged product",
+    why_empty="there is nothing to multiply",
+    why_no_kernel=_why_no_kernel,
+    to_kernel=_lower_to_kernel,
+    through_lax=_lower_through_lax,
+    named_operands=2,
+)

@@ -14,11 +14,11 @@ from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives import ragged_lowering as lowering
 from jax_nuvec.primitives.automatic_axes import on_whole_sums
 from jax_nuvec.primitives.epilogue import to_front, vary_like
 from jax_nuvec.primitives.parameters import sum_dtype
 from jax_nuvec.primitives.product import in_common_dtype
+from jax_nuvec.primitives.ragged_lowering import ROUTE
 from jax_nuvec.primitives.ragged_reference import (
     Form,
     RaggedProduct,
@@ -109,7 +109,7 @@ def _batch(
 
 
 ragged_product_p = platforms.define(
-    "nuvec_ragged_product", _abstract_eval, lowering.lower_for_cuda, lowering.lower_elsewhere
+    "nuvec_ragged_product", _abstract_eval, ROUTE.lower_for_cuda, ROUTE.lower_elsewhere
 )
 ad.defjvp(
     ragged_product_p,

@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives import row_sum_lowering as lowering
 from jax_nuvec.primitives.parameters import Options
+from jax_nuvec.primitives.row_sum_lowering import ROUTE, RowSum, reference
 from jax_nuvec.runtime.device import attached_device
 
 
@@ -22,13 +21,13 @@ def sum_rows(x: jax.Array, options: Options) -> jax.Array:
     if any(axes.unreduced or axes.reduced for axes in (aval.sharding.spec, aval.manual_axis_type)):
         if options.target or attached_device():
             reason = "x is reduced or unreduced"
-            platforms.refuse_fall_back("row sum", [aval], options, reason, is_sharding=True)
-        return lowering.reference(x, dtype=x.dtype)
-    return row_sum_p.bind(x, dtype=x.dtype, options=options)
+            platforms.refuse_fall_back(ROUTE.work, [aval], options, reason, is_sharding=True)
+        return reference(x, dtype=x.dtype)
+    return row_sum_p.bind(x, how=RowSum(x.dtype, options))
 
 
-def _abstract_eval(x: Any, *, dtype: np.dtype, options: Options) -> Any:
-    return jax.make_jaxpr(functools.partial(lowering.reference, dtype=dtype))(x).out_avals[0]
+def _abstract_eval(x: Any, *, how: RowSum) -> Any:
+    return jax.make_jaxpr(functools.partial(reference, dtype=how.dtype))(x).out_avals[0]
 
 
 def _transpose(cotangent: jax.Array, x: Any, **_: Any) -> list[jax.Array]:
@@ -49,9 +48,7 @@ def _batch(
 
 
 row_sum_p = platforms.define(
-    "nuvec_row_sum", _abstract_eval, lowering.lower_for_cuda, lowering.lower_elsewhere
+    "nuvec_row_sum", _abstract_eval, ROUTE.lower_for_cuda, ROUTE.lower_elsewhere
 )
-"""Its `dtype` is the result's: the operand's, or f32 for one device's share of a sum."""
-
 ad.deflinear2(row_sum_p, _transpose)
 batching.fancy_primitive_batchers[row_sum_p] = _batch

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,9 +19,16 @@ from jax_nuvec.primitives.folding import dense_strides
 from jax_nuvec.primitives.mesh_lowering import lower_like_a_product
 from jax_nuvec.primitives.parameters import Options, Product
 from jax_nuvec.primitives.platforms import KERNEL_DTYPES
+from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.views import View, plain_types, see_through
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.device import Device
+
+
+class RowSum(NamedTuple):
+    dtype: np.dtype
+    """The result's: the operand's, or f32 for one device's share of a sum."""
+    options: Options
 
 
 def reference(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
@@ -40,11 +47,12 @@ def _record(ctx: Any, shape: Sequence[int], **facts: Any) -> records.Record:
     return records.Record(1, math.prod(shape[:-1]), 1, shape[-1], *dtypes, **facts)
 
 
-def _lower_through_lax(ctx: Any, x: Any, reason: str) -> Any:
+def _lower_through_lax(ctx: Any, operands: Sequence[Any], how: RowSum, reason: str) -> Any:
     if records.is_recording():
-        return records.emit_marker(ctx, _record(ctx, ctx.avals_in[0].shape, reason=reason), [x])
-    rule = functools.partial(reference, dtype=ctx.avals_out[0].dtype)
-    return mlir.lower_fun(rule, multiple_results=False)(ctx, x)
+        record = _record(ctx, ctx.avals_in[0].shape, reason=reason)
+        return records.emit_marker(ctx, record, operands)
+    rule = functools.partial(reference, dtype=how.dtype)
+    return mlir.lower_fun(rule, multiple_results=False)(ctx, *operands)
 
 
 def _plan(ctx: Any, shape: Sequence[int], device: Device) -> tuple[Pass, ...]:
@@ -67,7 +75,7 @@ def _emit_record(
     return records.emit_marker(ctx, record, [x])
 
 
-def _lower_to_kernel(ctx: Any, x: Any, device: Device) -> Any:
+def _lower_on_one_device(ctx: Any, x: Any, device: Device) -> Any:
     (aval,), (result,) = ctx.avals_in, ctx.avals_out
     if records.is_recording():
         is_copied = see_through(x).strides != dense_strides(aval.shape)
@@ -93,20 +101,17 @@ def _as_product(ctx: Any, options: Options) -> tuple[Any, Product]:
     return ctx.replace(avals_in=[aval, ones]), product
 
 
-def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
+def _lower_on_mesh(ctx: Any, x: Any, how: RowSum, device: Device) -> Any:
     """Divides the work as it would be divided for `x @ ones`."""
-    (aval,), (product_ctx, product) = ctx.avals_in, _as_product(ctx, options)
-
-    def leave(reason: str) -> Any:
-        platforms.refuse_fall_back("row sum", [aval], options, reason, is_sharding=True)
-        return _lower_through_lax(ctx, x, reason)
+    (aval,), (product_ctx, product) = ctx.avals_in, _as_product(ctx, how.options)
 
     def bind(shard: jax.Array, _: jax.Array, *, product: Product) -> jax.Array:
-        return ctx.primitive.bind(shard, dtype=product.dtype, options=options)
+        return ctx.primitive.bind(shard, how=how._replace(dtype=product.dtype))
 
     def emit_record(shape: Sequence[int], notes: Sequence[str]) -> Any:
         return _emit_record(ctx, x, shape, device, notes)
 
+    leave = functools.partial(ROUTE.fall_back, ctx, [x], how, is_sharding=True)
     views = (
         View(x, dense_strides(aval.shape)),
         View(mlir.ir_constant(np.ones((), aval.dtype)), (0,)),
@@ -116,17 +121,17 @@ def _lower_on_mesh(ctx: Any, x: Any, options: Options, device: Device) -> Any:
     )
 
 
-def lower_for_cuda(ctx: Any, x: Any, *, dtype: np.dtype, options: Options) -> Any:
-    if 0 in ctx.avals_in[0].shape:
-        return _lower_through_lax(ctx, x, "there is nothing to add")
-    device = platforms.device_for(ctx, options)
-    if reason := platforms.why_no_kernel(ctx, device):
-        platforms.refuse_fall_back("row sum", ctx.avals_in, options, reason)
-        return _lower_through_lax(ctx, x, reason)
+def _lower_to_kernel(ctx: Any, operands: Sequence[Any], how: RowSum, device: Device) -> Any:
+    (x,) = operands
     if platforms.is_partitioned_by_xla(ctx):
-        return _lower_on_mesh(ctx, x, options, device)
-    return _lower_to_kernel(ctx, x, device)
+        return _lower_on_mesh(ctx, x, how, device)
+    return _lower_on_one_device(ctx, x, device)
 
 
-def lower_elsewhere(ctx: Any, x: Any, **_: Any) -> Any:
-    return _lower_through_lax(ctx, x, platforms.why_not_cuda(ctx))
+ROUTE = Route(
+    work="row sum",
+    why_empty="there is nothing to add",
+    why_no_kernel=lambda ctx, _, device: platforms.why_no_kernel(ctx, device),
+    to_kernel=_lower_to_kernel,
+    through_lax=_lower_through_lax,
+)

@@ -15,6 +15,7 @@ from jax_nuvec.primitives import automatic_mesh, platforms, records
 from jax_nuvec.primitives.fp8_shards import ShardedScaledProduct
 from jax_nuvec.primitives.fp8_support import why_no_fp8
 from jax_nuvec.primitives.mesh_lowering import mesh_notes
+from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.scaled_reference import (
     ScaledProduct,
     reference,
@@ -219,15 +220,11 @@ def _lower_through_lax(
     return mlir.lower_fun(rule, multiple_results=False)(ctx, *operands)
 
 
-def lower_for_cuda(ctx: Any, *operands: Any, product: ScaledProduct) -> Any:
-    if any(0 in aval.shape for aval in ctx.avals_in):
-        return _lower_through_lax(ctx, operands, product, "there is nothing to multiply")
-    device = platforms.device_for(ctx, product.options)
-    if reason := why_no_fp8(ctx, device):
-        platforms.refuse_fall_back("FP8 product", ctx.avals_in[:2], product.options, reason)
-        return _lower_through_lax(ctx, operands, product, reason)
-    return _lower_to_call(ctx, operands, product, device)
-
-
-def lower_elsewhere(ctx: Any, *operands: Any, product: ScaledProduct) -> Any:
-    return _lower_through_lax(ctx, operands, product, platforms.why_not_cuda(ctx))
+ROUTE = Route(
+    work="FP8 product",
+    why_empty="there is nothing to multiply",
+    why_no_kernel=lambda ctx, _, device: why_no_fp8(ctx, device),
+    to_kernel=_lower_to_call,
+    through_lax=_lower_through_lax,
+    named_operands=2,
+)

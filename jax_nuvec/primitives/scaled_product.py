@@ -9,9 +9,9 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives import scaled_lowering as lowering
 from jax_nuvec.primitives.epilogue import to_front, vary_like
 from jax_nuvec.primitives.fp8_support import refuse_derivative
+from jax_nuvec.primitives.scaled_lowering import ROUTE
 from jax_nuvec.primitives.scaled_reference import ScaledProduct, reference
 
 
@@ -44,7 +44,7 @@ def _batch(
 
 
 scaled_product_p = platforms.define(
-    "nuvec_scaled_product", _abstract_eval, lowering.lower_for_cuda, lowering.lower_elsewhere
+    "nuvec_scaled_product", _abstract_eval, ROUTE.lower_for_cuda, ROUTE.lower_elsewhere
 )
 ad.primitive_jvps[scaled_product_p] = refuse_derivative
 batching.fancy_primitive_batchers[scaled_product_p] = _batch
