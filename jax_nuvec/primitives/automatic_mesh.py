@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_nuvec.primitives.fingerprint import fingerprint
 from jax_nuvec.primitives.layouts import MeshAxes
-from jax_nuvec.primitives.shards import Sharded, StoredLabels
+from jax_nuvec.primitives.shards import Sharded, StoredLabels, undivided
 from jax_nuvec.primitives.views import shape_of
 from jax_nuvec.runtime.device import Device
 
@@ -126,7 +126,7 @@ def lower(ctx: Any, sources: Sequence[Any], sharded: Sharded, device: Device) ->
         jax.core.ShapedArray(shape_of(source), dtype)
         for source, dtype in zip(sources, sharded.dtypes, strict=False)
     ]
-    call = custom_partitioning(lambda *arrays: sharded.run(sharded.undivided, *arrays))
+    call = custom_partitioning(lambda *arrays: sharded.run(undivided(sharded), *arrays))
     sharding_rule = _sharding_rule(sharded.stored, avals, ctx.avals_out)
     call.def_partition(partition, decode_shardings=False, sharding_rule=sharding_rule)
     module = ctx.module_context.replace(axis_context=mlir.ShardingContext(len(devices), devices))

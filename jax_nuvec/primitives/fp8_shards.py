@@ -1,7 +1,7 @@
 """What each device does with its shards of a quantisation, or of an FP8 product."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,12 +11,10 @@ from jax import lax
 
 from jax_nuvec.planning.fp8 import BLOCK
 from jax_nuvec.primitives.contraction import Contraction, Labels
-from jax_nuvec.primitives.layouts import Layout, MeshAxes, Placed, Spread, choose_layout
+from jax_nuvec.primitives.layouts import Layout, MeshAxes, MeshShape, Placed, Spread, choose_layout
 from jax_nuvec.primitives.quantize_reference import Quantization, maxima_of
 from jax_nuvec.primitives.scaled_reference import ScaledProduct, finished
 from jax_nuvec.primitives.shards import StoredLabels, spec_of, summed_over_devices
-
-MeshShape = Mapping[Hashable, int]
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,6 @@ class ShardedQuantization(_Arrays):
         wanted = {x: axes for x, axes in spreads[0].items() if x in divisible}
         return {x: self.even_part(x, wanted.get(x, ()), mesh_shape) for x in self.sizes}
 
-    @property
-    def undivided(self) -> Spread:
-        return self.layout({}, [{}])
-
     def specs(self, layout: Spread) -> list[jax.P]:
         return [spec_of(stored, layout) for stored in self.stored]
 
@@ -116,16 +110,14 @@ class ShardedScaledProduct(_Arrays):
             for spread, stored, dtype in zip(spreads, self.stored, self.dtypes, strict=True)
         ]
         del arrays[2:4]
-        contraction = self._contraction(len(self.stored[0]))
-        whole = contraction.summed if self.product.options.batch_invariant else ()
-        sum_bytes = self.product.dtype.itemsize
         return choose_layout(
-            contraction, self.sizes, mesh_shape, arrays, sum_bytes=sum_bytes, whole=whole
+            self._contraction(len(self.stored[0])),
+            self.sizes,
+            mesh_shape,
+            arrays,
+            sum_bytes=self.product.dtype.itemsize,
+            batch_invariant=self.product.options.batch_invariant,
         )
-
-    @property
-    def undivided(self) -> Layout:
-        return self.layout({}, [{}] * len(self.stored))
 
     def specs(self, layout: Layout) -> list[jax.P]:
         return list(map(spec_of, self.stored, [*[layout.work] * 4, *layout.spreads[2:]]))

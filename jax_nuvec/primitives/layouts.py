@@ -6,9 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_nuvec.primitives.contraction import Contraction, Labels
+from jax_nuvec.primitives.contraction import Contraction
 
 MeshAxes = tuple[Hashable, ...]
+MeshShape = Mapping[Hashable, int]
 Spread = Mapping[int, MeshAxes]
 """For each label of an array, the mesh axes that divide it, outermost first."""
 
@@ -37,7 +38,7 @@ def _is_exchange(old: Spread, new: Spread) -> bool:
 class Layout:
     contraction: Contraction
     sizes: Mapping[int, int]
-    mesh_shape: Mapping[Hashable, int]
+    mesh_shape: MeshShape
     arrays: Sequence[Placed]
     """Where a, b and the epilogue's inputs are, and then where the result is wanted."""
     work: Spread
@@ -106,16 +107,17 @@ class Layout:
 def choose_layout(
     contraction: Contraction,
     sizes: Mapping[int, int],
-    mesh_shape: Mapping[Hashable, int],
+    mesh_shape: MeshShape,
     arrays: Sequence[Placed],
     *,
     sum_bytes: int,
-    whole: Labels,
+    batch_invariant: bool,
 ) -> Layout:
-    """The layout that moves least, of those that divide none of the `whole` labels."""
+    """The layout that moves least."""
 
     def candidates(label: int) -> list[MeshAxes]:
-        if label in whole:
+        # A collective's order of summation depends on the array's size.
+        if batch_invariant and label in contraction.summed:
             return [()]
         found = [x.spread.get(label, ()) for x in arrays]
         # What two of a, b and the result divide alike stays so, as it does in XLA. Looking at one

@@ -15,7 +15,7 @@ from jax_nuvec.primitives.lowering import lower_as_decided, lower_through_lax
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.platforms import is_partitioned_by_xla, refuse_fall_back
 from jax_nuvec.primitives.records import Record
-from jax_nuvec.primitives.shards import ShardedProduct
+from jax_nuvec.primitives.shards import ShardedProduct, undivided
 from jax_nuvec.primitives.views import View, see_through
 from jax_nuvec.runtime.device import Device
 
@@ -103,7 +103,7 @@ def _lower_on_automatic_mesh(
         return replace(record, notes=(note, *record.notes), tuned=False, _task=None)
 
     # Each device's product is planned again, and may still be given back, once XLA has its shape.
-    decision = _decide_for_shards(sharded, sharded.undivided, device)
+    decision = _decide_for_shards(sharded, undivided(sharded), device)
     return lower_as_decided(ctx, operands, product, decision, emit, describe)
 
 
@@ -147,7 +147,7 @@ def lower_like_a_product(
     if reason := why_not_automatic(ctx):
         return leave(reason)
     if records.is_recording():
-        return emit_record(ctx.avals_in[0].shape, ["the whole shape: XLA picks the shards later"])
+        return emit_record(ctx.avals_in[0].shape, mesh_notes(ctx))
     if not automatic_mesh.has_devices(ctx):
         return leave(ABSENT)
     return automatic_mesh.lower(ctx, sources, sharded, device)

@@ -1,7 +1,7 @@
 """What each device does with its shards of a ragged product."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.primitives.contraction import Contraction
-from jax_nuvec.primitives.layouts import Layout, Placed, Spread, choose_layout
+from jax_nuvec.primitives.layouts import Layout, MeshShape, Placed, Spread, choose_layout
 from jax_nuvec.primitives.ragged_reference import Form, RaggedProduct, group_ends
 from jax_nuvec.primitives.shards import StoredLabels, spec_of, summed_over_devices
 
@@ -63,7 +63,7 @@ class ShardedRaggedProduct:
             [aval.dtype for aval in avals],
         )
 
-    def layout(self, mesh_shape: Mapping[Hashable, int], spreads: Sequence[Spread]) -> Layout:
+    def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Layout:
         def placed(index: int) -> Placed:
             spread = {x: spreads[index].get(x, ()) for x in self.stored[index] if x is not None}
             for label, axes in spread.items():
@@ -77,12 +77,8 @@ class ShardedRaggedProduct:
             mesh_shape,
             list(map(placed, (0, 1, 3))),
             sum_bytes=self.product.dtype.itemsize,
-            whole=self.contraction.summed if self.product.options.batch_invariant else (),
+            batch_invariant=self.product.options.batch_invariant,
         )
-
-    @property
-    def undivided(self) -> Layout:
-        return self.layout({}, [{}] * len(self.stored))
 
     def specs(self, layout: Layout) -> list[jax.P]:
         return list(map(spec_of, self.stored, [*[layout.work] * 3, layout.spreads[-1]]))

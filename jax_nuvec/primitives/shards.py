@@ -1,7 +1,7 @@
 """What each device does with its shards of a product."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from jax import lax
 from jax_nuvec.primitives.contraction import Labels, positions
 from jax_nuvec.primitives.epilogue import Epilogue
 from jax_nuvec.primitives.folding import dense_strides
-from jax_nuvec.primitives.layouts import Layout, Placed, Spread, choose_layout
+from jax_nuvec.primitives.layouts import Layout, MeshShape, Placed, Spread, choose_layout
 from jax_nuvec.primitives.parameters import Product
 from jax_nuvec.primitives.translation import FLOATS
 from jax_nuvec.primitives.views import View, shape_of
@@ -35,14 +35,16 @@ class Sharded(Protocol):
     @property
     def dtypes(self) -> Sequence[np.dtype]: ...
 
-    @property
-    def undivided(self) -> Any: ...
-
-    def layout(self, mesh_shape: Mapping[Hashable, int], spreads: Sequence[Spread]) -> Any: ...
+    def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Any: ...
 
     def specs(self, layout: Any) -> list[jax.P]: ...
 
     def run(self, layout: Any, *shards: jax.Array) -> Any: ...
+
+
+def undivided(sharded: Sharded) -> Any:
+    """The layout in which one device has every array whole."""
+    return sharded.layout({}, [{}] * len(sharded.stored))
 
 
 def spec_of(stored: StoredLabels, spread: Spread) -> jax.P:
@@ -109,23 +111,20 @@ class ShardedProduct:
         dtype = self.product.tangent_dtype
         return dtype if dtype in FLOATS else np.dtype(np.float32)
 
-    def layout(self, mesh_shape: Mapping[Hashable, int], spreads: Sequence[Spread]) -> Layout:
+    def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Layout:
         """`spreads` say where the operands are, and where the result is wanted."""
-        contraction = self.product.contraction
         arrays = [
             Placed({x: spread.get(x, ()) for x in stored if x is not None}, dtype.itemsize)
             for spread, stored, dtype in zip(spreads, self.stored, self.dtypes, strict=True)
         ]
-        # A collective's order of summation depends on the array's size.
-        whole = contraction.summed if self.product.options.batch_invariant else ()
-        sum_bytes = self.partial_dtype.itemsize
         return choose_layout(
-            contraction, self.sizes, mesh_shape, arrays, sum_bytes=sum_bytes, whole=whole
+            self.product.contraction,
+            self.sizes,
+            mesh_shape,
+            arrays,
+            sum_bytes=self.partial_dtype.itemsize,
+            batch_invariant=self.product.options.batch_invariant,
         )
-
-    @property
-    def undivided(self) -> Layout:
-        return self.layout({}, [{}] * len(self.stored))
 
     def specs(self, layout: Layout) -> list[jax.P]:
         return list(map(spec_of, self.stored, layout.spreads))
