@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,9 +56,9 @@ def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
-def _is_right(task: Task, results: Any, operands: Sequence[jax.Array]) -> jax.Array:
+def is_right(task: Task, results: Sequence[jax.Array], operands: Sequence[jax.Array]) -> jax.Array:
     """Compares every element with XLA's f32 product, allowing for the errors of both."""
-    problem, results = task.problem, jax.tree.leaves(results)
+    problem = task.problem
     a, *others = map(_as_batch_of_matrices, operands, itertools.repeat(problem), problem.operands)
     weights, inputs = others[: problem.sums], others[problem.sums :]
     tolerance = 2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16
@@ -90,29 +90,50 @@ def _draw(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape).astype(like.dtype)
 
 
+class CompiledPlan(NamedTuple):
+    call: Callable[..., list[jax.Array]]
+    burst_over: Callable[[timing.OperandSets], timing.Burst]
+
+
+class Bench:
+    """The buffers on which a task's plans are checked and timed. Calibration uses it too."""
+
+    def __init__(self, task: Task, best: Plan, most_sets: int) -> None:
+        self.task, problem = task, task.problem
+        self.results = [_buffer_like(problem, matrix) for matrix in problem.results]
+        self.operands = [_buffer_like(problem, matrix) for matrix in problem.operands]
+        call_bytes = sum(map(problem.bytes_of, (*problem.results, *problem.operands)))
+        self.sets = min(timing.sets_needed(call_bytes, self.expected_seconds(best)), most_sets)
+        result_bytes = self.sets * problem.bytes_of(problem.result)
+        self.plans_at_once = math.ceil(_RESULT_BYTES_AT_ONCE / result_bytes)
+
+    def expected_seconds(self, plan: Plan) -> float:
+        return estimate(plan, self.task.device) * 1e-6
+
+    def draw_set(self, index: int) -> list[jax.Array]:
+        first_seed = index * len(self.operands)
+        return [_draw(seed, like) for seed, like in enumerate(self.operands, first_seed)]
+
+    def compile(self, plan: Plan, expected_seconds: float, burst_seconds: float) -> CompiledPlan:
+        @jax.jit
+        def call(*operands: jax.Array) -> list[jax.Array]:
+            return lowering.run_plan(plan, self.task.device, operands, self.results)
+
+        sets_like = [self.operands] * self.sets
+        loop = timing.compile_loop(call, sets_like, expected_seconds, burst_seconds)
+        return CompiledPlan(call.lower(*self.operands).compile(), loop)
+
+
 def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
     """Seconds a call on random operands, by index, for the plans whose result is right."""
-    problem, expected = task.problem, estimate(plans[0], task.device) * 1e-6
-    results, likes = (
-        [_buffer_like(problem, x) for x in matrices]
-        for matrices in (problem.results, problem.operands)
-    )
-    call_bytes = sum(like.size * like.dtype.itemsize for like in (*results, *likes))
-    count = min(timing.sets_needed(call_bytes, expected), _MOST_SETS)
-
-    def compiled(plan: Plan) -> tuple[Any, Callable[[timing.OperandSets], timing.Burst]]:
-        call = jax.jit(lambda *operands: lowering.run_plan(plan, task.device, operands, results))
-        loop = timing.compile_loop(call, [likes] * count, expected, burst_seconds=_BURST_SECONDS)
-        return call.lower(*likes).compile(), loop
-
+    bench = Bench(task, plans[0], _MOST_SETS)
+    expected, at_once = bench.expected_seconds(plans[0]), bench.plans_at_once
     with ThreadPoolExecutor() as pool:
-        compiling = [pool.submit(compiled, plan) for plan in plans]
-        sets = [
-            [_draw(i * len(likes) + j, like) for j, like in enumerate(likes)] for i in range(count)
-        ]
+        compiling = [pool.submit(bench.compile, plan, expected, _BURST_SECONDS) for plan in plans]
+        sets = list(map(bench.draw_set, range(bench.sets)))
     loops = {}
     for index, (call, loop) in enumerate(future.result() for future in compiling):
-        if _is_right(task, call(*sets[0]), sets[0]):
+        if is_right(task, call(*sets[0]), sets[0]):
             loops[index] = loop
         else:
             warnings.warn(
@@ -120,7 +141,6 @@ def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
             )
 
     seconds: dict[int, float] = {}
-    at_once = math.ceil(_RESULT_BYTES_AT_ONCE / (count * problem.bytes_of(problem.result)))
     for first in range(0, len(loops), at_once):
         bursts = {index: loops[index](sets) for index in list(loops)[first : first + at_once]}
         timings = timing.time_interleaved(bursts, rounds=3, pause_seconds=_BURST_SECONDS / 2)

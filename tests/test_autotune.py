@@ -114,8 +114,8 @@ def test_a_real_kernel_with_gelu_and_saved_sums_passes_the_check(rng, gated):
     program = gemm_program(choose_plan(*task[:3]), task.device)
     results = [jnp.ravel(x) for x in run_all(task.problem, program, buffers)]
     assert len(results) == 2 + gated
-    assert tuning._is_right(task, results, buffers)
-    assert not tuning._is_right(task, [*results[:-1], results[-1].at[5].add(1)], buffers)
+    assert tuning.is_right(task, results, buffers)
+    assert not tuning.is_right(task, [*results[:-1], results[-1].at[5].add(1)], buffers)
 
 
 def test_nothing_is_timed_or_written_unasked(path, rng, monkeypatch):

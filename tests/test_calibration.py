@@ -120,7 +120,7 @@ def test_a_failure_loses_no_other_plan(runnable_plans, monkeypatch):
     def spoilt(plan, *rest, honest=lowering.run_plan):
         if plan.choice == crashing:
             raise RuntimeError("no kernel")
-        return honest(plan, *rest) + (plan.choice == wrong)
+        return [x + (plan.choice == wrong) for x in honest(plan, *rest)]
 
     monkeypatch.setattr(lowering, "run_plan", spoilt)
     lines = list(

@@ -5,7 +5,6 @@ interpreter for a few milliseconds would spoil a burst as short as these.
 """
 
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -23,9 +22,6 @@ from benchmarks.lines import Line
 from benchmarks.operands import drawer
 from benchmarks.trial import failures_noted_in
 from jax_nuvec import timing, tuning
-from jax_nuvec.planning.cost import estimate
-from jax_nuvec.planning.plan import Plan
-from jax_nuvec.primitives import lowering
 from jax_nuvec.primitives.records import Record, Task
 
 _BURST_SECONDS, _PAUSE_SECONDS = 0.003, 0.001
@@ -41,11 +37,6 @@ class Settings(NamedTuple):
     seconds: float
 
 
-class _Compiled(NamedTuple):
-    call: Callable[..., jax.Array]
-    burst_over: Callable[[timing.OperandSets], timing.Burst]
-
-
 def records_of(case: Case) -> tuple[Record, ...]:
     return nv.explain(our_product(case, OURS))(*jax.eval_shape(drawer(case), 0))
 
@@ -54,41 +45,25 @@ class _Shape:
     """Starts compiling as it is made."""
 
     def __init__(self, name: str, task: Task, settings: Settings, pool: Executor) -> None:
-        self.name, self._task, problem = name, task, task.problem
-        self._plans = diverse_plans(problem, task.device, settings.plans)
-        self._result = tuning._buffer_like(problem, problem.result)
-        matrices = problem.a, problem.b, *problem.inputs
-        self._likes = [tuning._buffer_like(problem, matrix) for matrix in matrices]
-        call_bytes = sum(map(problem.bytes_of, (problem.result, *matrices)))
-        needed = timing.sets_needed(call_bytes, self._expected_seconds(self._plans[0]))
-        self._set_count = min(needed, settings.sets)
+        self.name, self._task = name, task
+        self._plans = diverse_plans(task.problem, task.device, settings.plans)
+        self._bench = bench = tuning.Bench(task, self._plans[0], settings.sets)
         self._checker = pool.submit(self._compile_checker)
-        self._compiled = [pool.submit(self._compile, plan) for plan in self._plans]
+        self._compiled = [
+            pool.submit(bench.compile, plan, bench.expected_seconds(plan), _BURST_SECONDS)
+            for plan in self._plans
+        ]
         self._warmed = pool.submit(self._warm_up)
 
-    def _expected_seconds(self, plan: Plan) -> float:
-        return estimate(plan, self._task.device) * 1e-6
-
-    def _operands(self, index: int) -> list[jax.Array]:
-        first_seed = index * len(self._likes)
-        return [tuning._draw(seed, like) for seed, like in enumerate(self._likes, first_seed)]
-
     def _compile_checker(self) -> Callable[..., jax.Array]:
-        return tuning._is_right.lower(self._task, self._result, self._likes).compile()
+        bench = self._bench
+        return tuning.is_right.lower(self._task, bench.results, bench.operands).compile()
 
     def _warm_up(self) -> None:
         """Compiles what fills the loops' operands and results."""
-        self._operands(0)
-        jnp.zeros(self._result.shape, self._result.dtype)
-
-    def _compile(self, plan: Plan) -> _Compiled:
-        @jax.jit
-        def call(*operands: jax.Array) -> jax.Array:
-            return lowering.run_plan(plan, self._task.device, operands, self._result)
-
-        sets_like, expected = [self._likes] * self._set_count, self._expected_seconds(plan)
-        loop = timing.compile_loop(call, sets_like, expected, _BURST_SECONDS)
-        return _Compiled(call.lower(*self._likes).compile(), loop)
+        self._bench.draw_set(0)
+        for like in self._bench.results:
+            jnp.zeros(like.shape, like.dtype)
 
     def wait_until_compiled(self) -> None:
         futures: list[Future[Any]] = [self._checker, self._warmed, *self._compiled]
@@ -99,10 +74,8 @@ class _Shape:
         """Plans take turns, as many at once as there is room for the results of."""
         problem, device = self._task.problem, self._task.device
         is_right = self._checker.result()
-        sets = list(map(self._operands, range(self._set_count)))
-        result_bytes = self._set_count * problem.bytes_of(problem.result)
-        at_once = math.ceil(tuning._RESULT_BYTES_AT_ONCE / result_bytes)
-        for indices in _groups(range(len(self._plans)), at_once):
+        sets = list(map(self._bench.draw_set, range(self._bench.sets)))
+        for indices in _groups(range(len(self._plans)), self._bench.plans_at_once):
             lines = {
                 i: plan_line(self.name, device, problem, self._plans[i].choice) for i in indices
             }

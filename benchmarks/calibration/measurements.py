@@ -26,7 +26,7 @@ def plan_line(case: str, device: Device, problem: Problem, choice: Choice) -> Li
         "case": case,
         "device": asdict(device),
         "problem": asdict(problem) | {"accuracy": problem.accuracy.value},
-        "choice": choice._asdict() | {"method": choice.method.value, "tile": list(choice.tile)},
+        "choice": tunings.encode_choice(choice),
     }
 
 
@@ -46,5 +46,5 @@ def measurement_of(line: Line) -> Measurement | None:
     device, microseconds = Device(**line["device"]), line["microseconds"]
     if not 0 < microseconds < math.inf:
         raise ValueError(f"microseconds must be positive; got {microseconds!r}")
-    plan = build_plan(tunings._decode_choice(line["choice"]), problem, device)
+    plan = build_plan(tunings.decode_choice(line["choice"]), problem, device)
     return Measurement(line["case"], device, problem, plan, microseconds) if plan else None

@@ -61,7 +61,11 @@ def _object(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
-def _decode_choice(entry: dict[str, Any]) -> Choice:
+def encode_choice(choice: Choice) -> dict[str, Any]:
+    return choice._asdict() | {"method": choice.method.value, "tile": list(choice.tile)}
+
+
+def decode_choice(entry: dict[str, Any]) -> Choice:
     tile, method, _ = entry["tile"], entry["method"], entry["kernel"]
     if unknown := entry.keys() - set(Choice._fields):
         raise ValueError(f"{min(unknown)!r} is not a field")
@@ -96,7 +100,7 @@ def _decode(content: bytes) -> Tunings:
         for device, entries in _object(document["devices"], "devices").items():
             for key, entry in _object(entries, repr(device)).items():
                 place = f" in the entry {key!r}"
-                tunings.setdefault(device, {})[key] = _decode_choice(_object(entry, "the plan"))
+                tunings.setdefault(device, {})[key] = decode_choice(_object(entry, "the plan"))
             place = ""
     except KeyError as error:
         raise UnusableTunings(f"{error} is missing{place}") from error
@@ -107,10 +111,7 @@ def _decode(content: bytes) -> Tunings:
 
 def _encode(tunings: Tunings) -> str:
     devices = {
-        device: {
-            key: {**choice._asdict(), "method": choice.method.value}
-            for key, choice in entries.items()
-        }
+        device: {key: encode_choice(choice) for key, choice in entries.items()}
         for device, entries in tunings.items()
     }
     text = json.dumps({"version": FORMAT_VERSION, "devices": devices}, indent=1, sort_keys=True)
