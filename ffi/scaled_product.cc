@@ -96,10 +96,10 @@ void Set(cublasLtMatmulPreference_t target, cublasLtMatmulPreferenceAttributes_t
   NUVEC_CUBLAS_CALL(cublasLtMatmulPreferenceSetAttribute, target, attribute, &value, sizeof value);
 }
 
-// All that a plan depends on. It has no padding, so its bytes can be compared.
+// All that a device's plan depends on. It has no padding, so its bytes can be compared.
 struct Key {
   ScaledProblem problem;
-  int64_t device, batch, workspace_bytes;
+  int64_t batch, workspace_bytes;
   int64_t shares_a, shares_b, shares_c, has_scales, has_bias, has_factors;
 
   bool operator<(const Key& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
@@ -214,14 +214,24 @@ class Plan {
   std::mutex mutex_;
 };
 
-// Handles and plans last for good, as kernels do.
-Plan& PlanFor(const ScaledProduct& product, CUdevice device, int64_t batch) {
-  static std::mutex mutex;
-  static auto& handles = *new std::map<CUdevice, cublasLtHandle_t>;
-  static auto& plans = *new std::map<Key, Plan>;
+// Making a handle or a plan may load a kernel, which can wait for a running collective. The other
+// devices must be free to join that collective, so each has its own lock.
+struct DeviceState {
+  std::mutex mutex;
+  cublasLtHandle_t handle = nullptr;
+  std::map<Key, Plan> plans;
+};
 
+// Handles and plans last for good, as kernels do.
+DeviceState& StateOf(CUdevice device) {
+  static std::mutex mutex;  // Never held during a call into CUDA.
+  static auto& states = *new std::map<CUdevice, DeviceState>;
+  const std::lock_guard lock(mutex);
+  return states[device];
+}
+
+Plan& PlanFor(const ScaledProduct& product, CUdevice device, int64_t batch) {
   const Key key = {product.problem,
-                   device,
                    batch,
                    static_cast<int64_t>(product.workspace_bytes - kWorkspaceAlignment),
                    !product.a.stride_bytes,
@@ -230,10 +240,10 @@ Plan& PlanFor(const ScaledProduct& product, CUdevice device, int64_t batch) {
                    product.a_scale.start != nullptr,
                    product.bias.start != nullptr,
                    product.factors.start != nullptr};
-  const std::lock_guard lock(mutex);
-  cublasLtHandle_t& handle = handles[device];
-  if (!handle) NUVEC_CUBLAS_CALL(cublasLtCreate, &handle);
-  return plans.try_emplace(key, key, handle, product).first->second;
+  DeviceState& state = StateOf(device);
+  const std::lock_guard lock(state.mutex);
+  if (!state.handle) NUVEC_CUBLAS_CALL(cublasLtCreate, &state.handle);
+  return state.plans.try_emplace(key, key, state.handle, product).first->second;
 }
 
 std::string Describe(const ScaledProduct& product) {
