@@ -202,11 +202,18 @@ def test_flax_hooks(rng):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["row", "block"])
-def test_with_batch_invariant_a_row_keeps_its_bits(rng, recipe):
-    x, w, _ = draw(rng, 1024, 2048, 8192, bf16)
+@pytest.mark.parametrize(
+    ("counts", "n", "k"),
+    # cuBLASLt's algorithm is the one for 4,096 rows, however many there are.
+    [((1, 17, 1024), 2048, 8192), ((1, 4096, 20_003), 128, 256)],
+    ids=["long sums", "many rows"],
+)
+def test_with_batch_invariant_a_row_keeps_its_bits(rng, recipe, counts, n, k):
+    x, w, _ = draw(rng, counts[-1], n, k, bf16)
     with nv.options(batch_invariant=True):
-        rows = [jax.jit(layer(recipe))(x[-m:], w)[-1] for m in (1, 17, 1024)]
-    np.testing.assert_array_equal(rows[1:], [rows[0]] * 2)
+        *parts, whole = (np.asarray(jax.jit(layer(recipe))(x[-m:], w)) for m in counts)
+    for part in parts:
+        np.testing.assert_array_equal(part, whole[-len(part) :])
 
 
 def test_what_cannot_be_done_is_explained():

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from checks import ON_GPU, f32
+from checks import ON_GPU, f32, like
 from fp8_checks import (
     assert_same_bits,
     assert_scaled_product,
@@ -130,6 +130,24 @@ def test_gradients_in_a_shard_map_that_leaves_an_axis_explicit(explicit_mesh, al
     )
     operands = ones_on(explicit_mesh, ("x",), (None, "y"), ("x", "y"))
     assert_step_of_ones(jax.jit(functools.partial(step, layer))(*operands))
+
+
+def test_batch_invariance_refuses_a_mesh_that_we_cannot_partition():
+    rows = jax.NamedSharding(cpu_mesh(AxisType.Auto), jax.P("x"))
+
+    def export(function, **options):
+        with nv.options(strict=False, target="sm_90", **options):
+            jitted = jax.jit(lambda x: function(x), in_shardings=rows)
+            return jax.export.export(jitted, platforms=["cuda"])(like(32, 32)).mlir_module()
+
+    def product(x):
+        return nv.fp8.matmul(x, x, recipe="row")
+
+    assert "dot_general" in export(product)
+    with pytest.raises(NotImplementedError, match=r"FP8 product .* batch_invariant=True forbids"):
+        export(product, batch_invariant=True)
+    # A row's largest magnitude is exact, whoever finds it.
+    export(functools.partial(nv.fp8.quantize, granularity="row"), batch_invariant=True)
 
 
 def test_unreduced_results_and_gradients_are_counted_once(explicit_mesh):

@@ -7,14 +7,13 @@ import jax
 
 from jax_nuvec.planning.fp8 import OLDEST_ARCHITECTURE, Shape
 from jax_nuvec.primitives import platforms
-from jax_nuvec.primitives.mesh_lowering import why_not_custom_partitioned
 from jax_nuvec.runtime.device import Device
 
 
 def why_no_fp8(ctx: Any, device: Device) -> str | None:
     if device.architecture < OLDEST_ARCHITECTURE:
         return f"the {device.name} has no FP8 hardware"
-    return platforms.why_no_launch(ctx, device) or why_not_custom_partitioned(ctx)
+    return platforms.why_no_launch(ctx, device)
 
 
 def shaped_like(x: jax.Array, shape: Shape) -> Any:

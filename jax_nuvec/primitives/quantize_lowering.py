@@ -14,7 +14,7 @@ from jax_nuvec.planning.fp8 import ALIGNMENT, Granularity, rounded_up
 from jax_nuvec.primitives import automatic_mesh, platforms, records
 from jax_nuvec.primitives.fp8_shards import ShardedQuantization
 from jax_nuvec.primitives.fp8_support import why_no_fp8
-from jax_nuvec.primitives.mesh_lowering import mesh_notes
+from jax_nuvec.primitives.mesh_lowering import mesh_notes, why_not_custom_partitioned
 from jax_nuvec.primitives.quantize_reference import Quantization, reference
 from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.scales import FORMATS, padded
@@ -65,6 +65,9 @@ def _record(ctx: Any, how: Quantization, **facts: Any) -> records.Record:
 
 
 def _lower_to_kernel(ctx: Any, operands: Sequence[Any], how: Quantization, device: Device) -> Any:
+    # XLA's quantisation is batch-invariant too, so only `strict` forbids this.
+    if reason := why_not_custom_partitioned(ctx):
+        return ROUTE.fall_back(ctx, operands, how, reason)
     aval = ctx.avals_in[0]
     plan, stack = _plan(aval, how, has_maxima=len(operands) > 1), _stack_shape(aval.shape, how)
     if records.is_recording():

@@ -14,7 +14,7 @@ from jax_nuvec.planning.fp8 import Granularity, ScaledPlan, Shape, plan_scaled_p
 from jax_nuvec.primitives import automatic_mesh, platforms, records
 from jax_nuvec.primitives.fp8_shards import ShardedScaledProduct
 from jax_nuvec.primitives.fp8_support import why_no_fp8
-from jax_nuvec.primitives.mesh_lowering import mesh_notes
+from jax_nuvec.primitives.mesh_lowering import mesh_notes, why_not_custom_partitioned
 from jax_nuvec.primitives.routing import Route
 from jax_nuvec.primitives.scaled_reference import (
     ScaledProduct,
@@ -189,6 +189,8 @@ def _suits_cublaslt(ctx: Any, device: Device) -> bool:
 def _lower_to_call(
     ctx: Any, operands: Sequence[Any], product: ScaledProduct, device: Device
 ) -> Any:
+    if reason := why_not_custom_partitioned(ctx):
+        return ROUTE.fall_back(ctx, operands, product, reason, is_sharding=True)
     ctx, shape = plain_types(ctx, operands), ctx.avals_out[0].shape
     if platforms.is_partitioned_by_xla(ctx) and not records.is_recording():
         return automatic_mesh.lower(ctx, operands, ShardedScaledProduct.of(ctx, product), device)
