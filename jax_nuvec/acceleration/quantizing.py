@@ -1,20 +1,26 @@
 """Chooses the products of one jaxpr that run in FP8, and how their operands are quantised."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Var
 
 from jax_nuvec.acceleration.leaving import record_of, why_left
 from jax_nuvec.acceleration.regions import Graph, Region
 from jax_nuvec.acceleration.rules import Rules
 from jax_nuvec.planning.fp8 import ALIGNMENT
+from jax_nuvec.primitives.contraction import Labels
 from jax_nuvec.primitives.recipes import Recipe, Role, has_k_first, recipe_named
 from jax_nuvec.primitives.records import Record
+from jax_nuvec.primitives.translation import FLOATS
 
 # Below this, quantising costs about as much as the product saves.
 _SMALLEST_SIZE = 1024
+
+_StandIns = Mapping[Var, tuple[Var, Labels]]
+"""For an operand, the array to read in its place, and which of its axes each of that array's is."""
 
 
 def _is_large_layer(record: Record) -> bool:
@@ -35,10 +41,81 @@ def _recipe_for(rules: Rules, eqn: Any) -> Recipe | None:
     return None if name is None else recipe_named("accelerate", argument, name, rules.options)
 
 
+def _transposed_results(graph: Graph, indices: Sequence[int]) -> _StandIns:
+    """A product takes in the transposes after it, and its untransposed result is then gone."""
+    stand_ins = {}
+    for index in indices:
+        if (dot := graph.eqns[index]).primitive is lax.dot_general_p:
+            region = graph.bare_region(index)
+            labels = region.contraction
+            axes = tuple(map(labels.dot_order.index, labels.result))
+            stand_ins[dot.outvars[0]] = region.total, axes
+    return stand_ins
+
+
+def _converts_floats(eqn: Any) -> bool:
+    return (
+        eqn.primitive is lax.convert_element_type_p
+        and eqn.params["sharding"] is None
+        and all(x.aval.dtype in FLOATS for x in (*eqn.invars, *eqn.outvars))
+    )
+
+
+def _originals(graph: Graph, in_fp8: Mapping[int, Recipe], results: Sequence[Any]) -> _StandIns:
+    """Of the converted copies of the jaxpr's inputs and constants that only FP8 products read."""
+    writers = {var: eqn for eqn in graph.eqns for var in eqn.outvars}
+    readers = collections.defaultdict(list)
+    for index, atoms in enumerate([*(eqn.invars for eqn in graph.eqns), results]):
+        for var in atoms:
+            if isinstance(var, Var):
+                readers[var].append(index)
+
+    def final_readers(var: Var) -> Iterator[int]:
+        for index in readers[var]:
+            if index < len(graph.eqns) and graph.eqns[index].primitive is lax.transpose_p:
+                yield from final_readers(graph.eqns[index].outvars[0])
+            else:
+                yield index
+
+    # XLA merges equal conversions, so they stay or go together.
+    equals: dict[Any, dict[Var, tuple[Var, Labels]]] = collections.defaultdict(dict)
+    for eqn in filter(_converts_floats, graph.eqns):
+        (source,), (copy,) = eqn.invars, eqn.outvars
+        axes = tuple(range(copy.aval.ndim))
+        while isinstance(source, Var) and source in writers:
+            if (writer := writers[source]).primitive is not lax.transpose_p:
+                break
+            order = writer.params["permutation"]
+            (source,), axes = writer.invars, tuple(axes[order.index(i)] for i in range(len(order)))
+        if isinstance(source, Var) and source not in writers:
+            equals[source, copy.aval.dtype][copy] = source, axes
+    return {
+        copy: original
+        for copies in equals.values()
+        if all(index in in_fp8 for copy in copies for index in final_readers(copy))
+        for copy, original in copies.items()
+    }
+
+
+def _reading(stand_ins: _StandIns, region: Region) -> Region:
+    def read(atom: Any, labels: Labels) -> tuple[Any, Labels]:
+        if not isinstance(atom, Var) or atom not in stand_ins:
+            return atom, labels
+        array, axes = stand_ins[atom]
+        return array, tuple(labels[axis] for axis in axes)
+
+    (x, a), (w, b) = map(read, region.operands, region.contraction[:2])
+    return region._replace(operands=(x, w), contraction=region.contraction._replace(a=a, b=b))
+
+
 def fp8_products(
-    rules: Rules, graph: Graph, indices: Sequence[int]
+    rules: Rules, graph: Graph, indices: Sequence[int], results: Sequence[Any]
 ) -> dict[int, tuple[Region, Recipe]]:
-    """By their places among the equations."""
+    """By their places among the equations. `results` are the jaxpr's."""
+    recipes = {i: found for i in indices if (found := _recipe_for(rules, graph.eqns[i]))}
+    if not recipes:
+        return {}
+    stand_ins = {**_transposed_results(graph, indices), **_originals(graph, recipes, results)}
     chosen: dict[int, tuple[Region, Recipe]] = {}
     turns: dict[tuple[Any, Role], set[bool]] = collections.defaultdict(set)
 
@@ -46,10 +123,8 @@ def fp8_products(
         names = (x if isinstance(x, Var) else None for x in region.operands)
         return list(zip(names, recipe, strict=False))
 
-    for index in indices:
-        if (recipe := _recipe_for(rules, graph.eqns[index])) is None:
-            continue
-        region = graph.bare_region(index)
+    for index, recipe in recipes.items():
+        region = _reading(stand_ins, graph.bare_region(index))
         if rules.at(graph.eqns[index]).is_backward:
             # JAX puts the cotangent first. The other operand is quantised as it was on the way out.
             is_weight = keys(region, recipe)[1] in turns
@@ -60,7 +135,8 @@ def fp8_products(
 
     for index, (region, recipe) in chosen.items():
         x, w = (
-            key[1]._replace(makes_both_copies=len(turns[key]) > 1) for key in keys(region, recipe)
+            key[1]._replace(makes_both_copies=len(turns[key]) > 1, gradient_dtype=atom.aval.dtype)
+            for key, atom in zip(keys(region, recipe), graph.eqns[index].invars, strict=True)
         )
         chosen[index] = region, recipe._replace(x=x, w=w)
     return chosen

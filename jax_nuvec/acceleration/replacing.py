@@ -134,7 +134,7 @@ def replace_products(rules: Rules, jaxpr: Jaxpr) -> Sequence[JaxprEqn]:
         return jaxpr.eqns
     graph = Graph(jaxpr)
     stand_ins: dict[int, list[JaxprEqn]] = {}
-    in_fp8 = fp8_products(rules, graph, products)
+    in_fp8 = fp8_products(rules, graph, products, jaxpr.outvars)
     for index in products:
         if index in in_fp8:
             region, recipe = in_fp8[index]

@@ -30,6 +30,8 @@ class Role(NamedTuple):
     dtype: np.dtype = E4M3
     makes_both_copies: bool = False
     """Needed or not. XLA then merges the passes of products that read one array two ways."""
+    gradient_dtype: np.dtype | None = None
+    """What its gradient is written and summed over devices in, if not the array's own dtype."""
 
 
 class Recipe(NamedTuple):
@@ -106,13 +108,14 @@ def _backward(layer: _Layer, saved: list[Any], cotangent: Any) -> tuple[Any, ...
         return None, None
     copies = layer.quantize(cotangent, layer.recipe.cotangent, *others)
 
-    def gradient(turn: bool, has_k_first: bool, dtype: np.dtype) -> jax.Array | None:
+    def gradient(turn: bool, has_k_first: bool, role: Role, dtype: np.dtype) -> jax.Array | None:
         if turn not in others:
             return None
         a, b = (others[turn], copies[turn]) if has_k_first else (copies[turn], others[turn])
-        return layer.multiply(a, b, dtype)
+        written = dtype if role.gradient_dtype is None else role.gradient_dtype
+        return layer.multiply(a, b, written).astype(dtype)
 
-    return tuple(map(gradient, (False, True), layer.has_k_first, layer.dtypes))
+    return tuple(map(gradient, (False, True), layer.has_k_first, layer.recipe[:2], layer.dtypes))
 
 
 _multiply.defvjp(_forward, _backward, symbolic_zeros=True)
