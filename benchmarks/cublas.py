@@ -1,7 +1,7 @@
 """cuBLAS as PyTorch calls it, or its own kernels, on JAX's buffers. This imports PyTorch."""
 
 import functools
-import time
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +31,15 @@ def _capture_stream() -> Any:
 def _synchronize() -> None:
     if on_gpu():
         torch.cuda.synchronize()
+
+
+def _wait_for_queued_work() -> Callable[[], None]:
+    """A function that waits for what is queued now, and for nothing later."""
+    if not on_gpu():
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize
 
 
 def _captured(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
@@ -120,15 +129,17 @@ class TorchContender:
         calls = [self.bind(operands) for operands in operand_sets]
         replay, replays = _captured(calls), 1
 
-        def burst() -> float:
-            nonlocal replays
-            start = time.perf_counter()
+        def queue_loop() -> Callable[[], None]:
             for _ in range(replays):
                 replay()
-            _synchronize()
-            replay_seconds = (time.perf_counter() - start) / replays
-            replays = max(1, round(timing.BURST_SECONDS / replay_seconds))
+            return _wait_for_queued_work()
+
+        def burst() -> float:
+            nonlocal replays
             # The graph holds only addresses: `calls` keeps the operands alive.
-            return replay_seconds / len(calls)
+            count = len(calls)
+            seconds = timing.seconds_per_loop(queue_loop, operator.call) / (replays * count)
+            replays = timing.trips_per_loop(count, seconds)
+            return seconds
 
         return burst

@@ -25,4 +25,16 @@ void CheckDriverStatus(CUresult status, const char* function) {
                            (name ? name : std::to_string(status)));
 }
 
+CUdevice DeviceAt(int ordinal) {
+  CUdevice device;
+  NUVEC_DRIVER_CALL(cuDeviceGet, &device, ordinal);
+  return device;
+}
+
+int DeviceAttribute(CUdevice device, CUdevice_attribute attribute) {
+  int value;
+  NUVEC_DRIVER_CALL(cuDeviceGetAttribute, &value, attribute, device);
+  return value;
+}
+
 }  // namespace nuvec

@@ -9,6 +9,8 @@ namespace nuvec {
 // These throw std::runtime_error.
 void* FindDriverFunction(const char* name);
 void CheckDriverStatus(CUresult status, const char* function);
+CUdevice DeviceAt(int ordinal);
+int DeviceAttribute(CUdevice device, CUdevice_attribute attribute);
 
 }  // namespace nuvec
 

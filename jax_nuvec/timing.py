@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 BURST_SECONDS = 0.025
-LOOPS_PER_BURST = 3
+LOOPS_PER_BURST = 4
 _PAUSE_SECONDS = 0.03
 # XLA's loop costs about 8 µs a trip.
 _TRIP_SECONDS = 1.5e-3
@@ -52,6 +52,22 @@ def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any], calls:
     return (time.perf_counter() - start) / calls
 
 
+def seconds_per_loop(queue_loop: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """One burst. `wait` takes what `queue_loop` gives, and returns when that loop has ended.
+
+    The clock runs from the first loop's end, with another always queued. Starting it at the first
+    dispatch would count about a millisecond of JAX's work on the host.
+    """
+    running, ends = queue_loop(), []
+    for _ in range(LOOPS_PER_BURST - 1):
+        queued = queue_loop()
+        wait(running)
+        ends.append(time.perf_counter())
+        running = queued
+    wait(running)
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
 def queued_seconds(
     call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready
 ) -> float:
@@ -75,13 +91,14 @@ def compile_loop(
     if jax.default_backend() == "cpu":
         trips = 1  # There XLA hoists the calls out of the loop despite the barrier.
 
-    def loop(results: list[Any], sets: OperandSets) -> list[Any]:
+    def loop(results: list[Any], sets: OperandSets) -> tuple[list[Any], jax.Array]:
         def body(trip: jax.Array, _: list[Any]) -> list[Any]:
             # Tying the operands to the trip keeps XLA from hoisting the calls out of the loop.
             tied, _ = lax.optimization_barrier((sets, trip))
             return [call(*operands) for operands in tied]
 
-        return lax.fori_loop(0, trips, body, results)
+        # The next loop takes the results, so the scalar is what can be waited for.
+        return lax.fori_loop(0, trips, body, results), jnp.zeros(())
 
     shapes = [jax.eval_shape(call, *sets_like[0])] * len(sets_like)
     jitted = jax.jit(loop, donate_argnums=0, keep_unused=True)
@@ -90,15 +107,13 @@ def compile_loop(
     def burst_over(operand_sets: OperandSets) -> Burst:
         results = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
-        def burst() -> float:
+        def queue_loop() -> jax.Array:
             nonlocal results
-            start = time.perf_counter()
-            for _ in range(LOOPS_PER_BURST):
-                results = compiled(results, operand_sets)
-            jax.block_until_ready(results[-1])
-            return (time.perf_counter() - start) / (LOOPS_PER_BURST * trips * len(operand_sets))
+            results, end = compiled(results, operand_sets)
+            return end
 
-        return burst
+        calls = trips * len(operand_sets)
+        return lambda: seconds_per_loop(queue_loop, jax.block_until_ready) / calls
 
     return burst_over
 

@@ -122,11 +122,14 @@ SMALL_CASES = {
     "shifted rows that end inside a piece": lambda: hopper_case(
         "f16", (70, 321, 40), "nn", "native", (64, 256, 64), batch=(2,)
     ),
+    "shifted rows of narrow chunks": lambda: hopper_case(
+        "bf16", (37, 178, 40), "nt", "native", (64, 80, 64)
+    ),
     "shifted rows of f32": lambda: hopper_case(
         "bf16", (37, 131, 40), "nt", "native", (64, 64, 64), result="f32"
     ),
     "shifted rows of pairs": lambda: mma_case(
-        "sm_80", "bf16", (37, 198, 40), "nt", "native", (64, 128, 32)
+        "sm_80", "bf16", (37, 198, 40), "nt", "native", (64, 128, 32), result="f32"
     ),
     "few rows, three batch axes": lambda: hopper_case(
         "f16", (9, 48, 136), "nt", "native", (64, 16, 128), batch=(2, 2, 2), shared="b", c="column"

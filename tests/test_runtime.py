@@ -168,7 +168,7 @@ def test_format_version_1():
     """Exported programs hold these words, so they never change."""
     steps = (
         Clear(Address(1, 8), 16),
-        Launch(COUNT, (Address(0, 4), 7), blocks=2, threads=32, shared_bytes=64),
+        Launch(COUNT, (Address(0, 4), 7), blocks=2, threads=32, shared_bytes=64, starts_early=True),
     )
     encoded = program.encode(Program(steps), {COUNT: b"cubin"})
     words = encoded["steps"].tolist()
@@ -197,9 +197,7 @@ def run_steps(*steps):
 
 @pytest.mark.gpu
 def test_steps_run_in_order(h100):
-    counted = run_steps(
-        Launch(COUNT, (Address(0), 3), 1, 32, starts_early=False), Clear(Address(0, 16), 32)
-    )
+    counted = run_steps(Launch(COUNT, (Address(0), 3), 1, 32), Clear(Address(0, 16), 32))
     np.testing.assert_array_equal(counted, [0 if 4 <= i < 12 else 1 + 3 * i for i in range(32)])
 
 

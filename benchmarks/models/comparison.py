@@ -1,6 +1,5 @@
 """Compares and times a model's step with and without `accelerate`. One that fails drops out."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -18,8 +17,7 @@ from benchmarks.tables import MODELS_SUITE
 from benchmarks.trial import failures_noted_in
 from jax_nuvec import timing
 
-# A short step needs many calls in a burst, to hide the wait for the first one's dispatch.
-_FEWEST_BURST_SECONDS = 2 * timing.BURST_SECONDS
+_BURST_SECONDS = 2 * timing.BURST_SECONDS
 
 
 class _Running:
@@ -36,10 +34,12 @@ class _Running:
         return outputs
 
     def burst(self) -> timing.Burst:
-        calls = math.ceil(_FEWEST_BURST_SECONDS / timing.queued_seconds(self.advance))
-        return functools.partial(
-            timing.seconds_per_call, self.advance, jax.block_until_ready, calls
-        )
+        calls = timing.trips_per_loop(1, timing.queued_seconds(self.advance), _BURST_SECONDS)
+
+        def queue_loop() -> Any:
+            return [self.advance() for _ in range(calls)][-1]
+
+        return lambda: timing.seconds_per_loop(queue_loop, jax.block_until_ready) / calls
 
 
 def _accelerated(workload: Workload) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from jax_nuvec.primitives.recipes import Recipe, multiply_in_fp8
 from jax_nuvec.primitives.translation import Translation, Untranslatable, sub_jaxpr
 
 _PRODUCTS = "dot_general", "ragged_dot_general"
+_COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p
 
 
 def _equations_of(
@@ -117,10 +118,7 @@ def _without_unread_views(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> l
     read = {x for x in results if isinstance(x, Var)}
     kept = []
     for eqn in reversed(eqns):
-        if (
-            eqn.primitive in (lax.transpose_p, lax.broadcast_in_dim_p)
-            and eqn.outvars[0] not in read
-        ):
+        if eqn.primitive in _COPIES and eqn.outvars[0] not in read:
             continue
         kept.append(eqn)
         read.update(x for x in eqn.invars if isinstance(x, Var))

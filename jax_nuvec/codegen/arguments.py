@@ -1,7 +1,13 @@
 """The fields of the structs that kernels share, and the settings that go with them."""
 
 from jax_nuvec.codegen.source import Setting
-from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Schedule, Tile, Workspace, shifts_rows
+from jax_nuvec.planning.plan import (
+    LARGEST_NARROW_INDEX,
+    Schedule,
+    Tile,
+    Workspace,
+    shifted_staging_bytes,
+)
 from jax_nuvec.planning.problem import CACHE_LINE, MAX_BATCH_AXES, TMA_ALIGNMENT, Matrix, Problem
 from jax_nuvec.runtime.program import Address, Field, MapAxis, MapType, TensorMap
 
@@ -56,7 +62,7 @@ def product_frame(
     )
     tiling = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
     counts = {"SUMS": problem.sums, "RESULTS": len(problem.results)}
-    ending = {"Result": problem.result.dtype, "IS_FOLLOWED": problem.part_depth > 0}
+    ending: Settings = {"Result": problem.result.dtype, "IS_FOLLOWED": problem.part_depth > 0}
     return fields, {**settings, **tiling, **counts, **ending}
 
 
@@ -82,7 +88,7 @@ def store_settings(
         "STAGING_BYTES": staging_bytes,
         "RESULT_TRANSPOSED": not result.is_row_major,
         "RESULT_RUN": result.longest_run(8),
-        "SHIFTS_ROWS": shifts_rows(result, chunk_columns, staging_bytes),
+        "SHIFTS_ROWS": shifted_staging_bytes(slab_columns, result) > 0,
         "STORE_BY_TMA": False,
         "STREAMS_RESULT": False,
         "HELD_CHUNKS": 0,

@@ -33,7 +33,7 @@ def _launch(
     own_fields: tuple[Field, ...],
     own_settings: arguments.Settings,
 ) -> Launch:
-    schedule = Schedule.covering(problem.result, problem.batch, tile.m, tile.n)
+    schedule = Schedule.of_product(problem, tile.m, tile.n)
     frame, settings = arguments.product_frame(problem, tile, schedule)
     fields = *own_fields, *frame
     settings |= {

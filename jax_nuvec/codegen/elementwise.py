@@ -72,4 +72,5 @@ def elementwise_program(
     kernel = make_kernel(
         "elementwise.cu", "nuvec_elementwise", device, fields, settings, function=source
     )
-    return Program((Launch(kernel, fields, plan.blocks, THREADS, starts_early=False),))
+    starts_early = device.architecture >= 90
+    return Program((Launch(kernel, fields, plan.blocks, THREADS, starts_early=starts_early),))

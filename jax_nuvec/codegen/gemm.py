@@ -45,7 +45,5 @@ def gemm_program(plan: Plan, device: Device) -> Program:
         steps.append(repair(plan, device))
     if plan.splits > 1:
         steps.append(add_partials(plan, device))
-    overlaps = device.architecture >= 90
-    # Inside XLA's CUDA graphs, the first step gains nothing from an early start.
-    ordered = (replace(step, starts_early=overlaps and i > 0) for i, step in enumerate(steps))
+    ordered = (replace(step, starts_early=device.architecture >= 90) for step in steps)
     return Program(tuple(ordered), workspace.size)

@@ -22,7 +22,7 @@ def repack(
     runs_across = power_of_two_from(ceil_div(source.columns, run), 4, widest)
     rows, columns = threads * runs // runs_across, runs_across * run
     batch = source.own_batch(batch)
-    schedule = Schedule.covering(source, batch, rows, columns)
+    schedule = Schedule.covering((source.rows, source.columns), batch, rows, columns)
     covered, settings = extent((source.rows, source.columns, 0), batch, schedule)
     fields = *matrix_fields(source, packed), *covered
     settings |= {
@@ -57,7 +57,7 @@ def split(
         cluster = power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
     batch = source.own_batch(batch)
     is_aligned = source.longest_run(4) == 4
-    schedule = Schedule.covering(lines, batch, lines_per_block, 1)
+    schedule = Schedule.covering((source.rows, 1), batch, lines_per_block, 1)
     covered, settings = extent((source.rows, 1, source.columns), batch, schedule)
     fields = *matrix_fields(source, parts, lines), *covered
     settings |= {

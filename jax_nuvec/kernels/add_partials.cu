@@ -7,12 +7,22 @@ struct Arguments {
   DirectFrame frame;
 };
 
+// Not every kernel writes the padding.
+inline Vector<f32, TILE_N> load(const f32* from, bool is_whole, const Span& columns) {
+  if (is_whole) return *reinterpret_cast<const Vector<f32, TILE_N>*>(from);
+  Vector<f32, TILE_N> partials;
+#pragma unroll
+  for (int i = 0; i < TILE_N; ++i) partials.at[i] = from[columns.clamp(i)];
+  return partials;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments given) {
   const Arguments args = with_constant_sizes(given);
   run_direct(args.frame, [&](TileSums& sums, const Window& window) {
     const f32* const first =
         args.first_part.address(window.batch, window.rows.first, window.columns.first);
+    const bool is_whole = args.frame.shape.n % TILE_N == 0 || window.columns.has(TILE_N - 1);
 #pragma unroll
     for (f32& sum : sums[0]) sum = 0;
 #pragma unroll 1
@@ -21,8 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #pragma unroll
       for (int run = 0; run < K_RUNS; ++run)
         if (const u32 at = part + run * K_LANES; at < u32(args.parts))
-          partials[run] =
-              *reinterpret_cast<const Vector<f32, TILE_N>*>(first + at * args.part_stride);
+          partials[run] = load(first + at * args.part_stride, is_whole, window.columns);
 #pragma unroll
       for (int i = 0; i < K_RUNS * TILE_N; ++i)
         sums[0][i % TILE_N] += partials[i / TILE_N].at[i % TILE_N];

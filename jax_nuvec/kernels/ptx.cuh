@@ -52,6 +52,29 @@ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Without a branch, so that the work before several stores can overlap.
+template <bool EVICT_FIRST, class Words>
+void store_if(bool wanted, void* to, Words words) {
+#define STORE_IF(form, value, ...)                                                      \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" form " [%1], " value \
+               ";}" ::"r"(int(wanted)),                                                 \
+               "l"(to), __VA_ARGS__)
+#define STORE_PIECE_IF(cache)                                                       \
+  STORE_IF(cache ".v4.u32", "{%2, %3, %4, %5}", "r"(words.at[0]), "r"(words.at[1]), \
+           "r"(words.at[2]), "r"(words.at[3]))
+  if constexpr (sizeof words == 2) {
+    STORE_IF(".u16", "%2", "h"(words.at[0]));
+  } else if constexpr (sizeof words == 4) {
+    STORE_IF(".u32", "%2", "r"(words.at[0]));
+  } else if constexpr (EVICT_FIRST) {
+    STORE_PIECE_IF(".cs");
+  } else {
+    STORE_PIECE_IF("");
+  }
+#undef STORE_PIECE_IF
+#undef STORE_IF
+}
+
 template <int COUNT>
 void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));

@@ -1,74 +1,89 @@
-// Stores staged chunks to rows that may start anywhere, in aligned pieces of 16 bytes.
+// Stores a slab to rows that may start anywhere, in whole sectors and aligned pieces of 16 bytes.
 //
-// Eight lanes write one cache line of a row, which takes the end of one chunk and the start of the
-// next. Only the two ends of a slab's row go element by element.
+// Each row of a chunk is staged as far into a sector as it starts in global memory. What overhangs
+// is carried over to the next chunk, so only a slab's two ends go element by element.
 #pragma once
 #include "accumulators.cuh"
 #include "scheduler.cuh"
 
-struct ShiftedRows {
-  static constexpr int PIECE = 16 / sizeof(Result), LANES_ACROSS = 8, LINE = LANES_ACROSS * PIECE;
+class ShiftedRows {
+  static constexpr int PIECE = 16 / sizeof(Result), SECTOR = 2 * PIECE;
+  static constexpr int PITCH = (CHUNK_COLUMNS + SECTOR) * sizeof(Result);
 
-  // The buffers of the chunk that starts at `column` of the slab, and of the one before it.
-  u32 buffer, previous;
-  int column;
-  // How much of the slab is inside the result.
-  int rows, columns;
+ public:
+  // `chunk` is where the chunk starts in the result.
+  ShiftedRows(u32 staging, const Matrix<Result>& result, const Tile& chunk)
+      : staging_(staging),
+        result_(result),
+        chunk_(chunk),
+        first_shift_(result.address(chunk.batch, chunk.row, 0) - result.data) {}
 
-  // `corner` is the slab's.
-  void store(Result* corner, i64 stride) const {
-    if (column >= columns) return;
-    const int lane = lane_index() % LANES_ACROSS, top = lane_index() / LANES_ACROSS;
-    const auto for_each_row = [&](auto visit) {
+  // `runs` are a lane's results in the order of its accumulators, RUN to a run.
+  template <int RUN, class Runs>
+  void stage(const Runs& runs) const {
 #pragma unroll
-      for (int down = 0; down < SLAB_ROWS; down += WARP / LANES_ACROSS) {
-        Result* const to = corner + (top + down) * stride;
-        if (top + down < rows) visit(top + down, to, int(u64(to) / sizeof(Result) % LINE));
+    for (int half = 0; half < 2; ++half) {
+      const int row = accumulator_row(2 * half);
+      const u32 first = address(row, shift(row) + accumulator_column(0));
+#pragma unroll
+      for (int column = 0; column < CHUNK_COLUMNS; column += 8)
+#pragma unroll
+        for (int i = 0; i < 2; i += RUN)
+          shared::at<Bits<RUN * sizeof(Result)>>(first + (column + i) * sizeof(Result)) =
+              runs.at[(column / 2 + 2 * half + i) / RUN];
+    }
+  }
+
+  void send(const Shape& shape) const {
+    const int column = chunk_.column % SLAB_COLUMNS;
+    const int rows = Span(chunk_.row, shape.row_end(chunk_.batch)).inside;
+    const int columns = min(int(Span(chunk_.column - column, shape.n).inside), SLAB_COLUMNS);
+    Result* const corner =
+        result_.origin(chunk_.batch) + chunk_.row * result_.row_stride + (chunk_.column - column);
+    // Gives each row this many lanes.
+    const auto for_each_row = [&](int lanes, auto visit) {
+      const int top = lane_index() / lanes;
+      Result* to = corner + top * result_.row_stride;
+#pragma unroll
+      for (int down = 0; down < SLAB_ROWS; down += WARP / lanes) {
+        visit(top + down, int(lane_index() % lanes), to);
+        to += WARP / lanes * result_.row_stride;
       }
     };
-    const bool is_last = column + LINE >= columns;
-#pragma unroll 1
-    for (int line = column; line <= column + is_last * LINE; line += LINE)
-      for_each_row([&](int row, Result* to, int shift) {
-        const int at = line + lane * PIECE - shift;
-        if (at >= 0 && at + PIECE <= columns)
-          *reinterpret_cast<Bits<16>*>(to + at) = piece_at(row, at);
-      });
+    const auto send_element = [&](int row, int at, int end, Result* to) {
+      const auto element = shared::at<Bits<sizeof(Result)>>(address(row, shift(row) + at - column));
+      store_if<false>(row < rows & u32(at) < u32(end), to + at, element);
+    };
+    if (column >= columns) return;
+    for_each_row(CHUNK_COLUMNS / PIECE, [&](int row, int lane, Result* to) {
+      const int at = column + lane * PIECE - shift(row);
+      store_if<STREAMS_RESULT>(row < rows & at >= 0 & at + PIECE <= columns, to + at,
+                               shared::at<Bits<16>>(address(row, lane * PIECE)));
+    });
     if (column == 0)
-      for_each_row([&](int row, Result* to, int shift) {
-        if (lane < min(-shift & (PIECE - 1), columns)) to[lane] = element_at(row, lane);
+      for_each_row(PIECE, [&](int row, int lane, Result* to) {
+        send_element(row, lane, min(-shift(row) & (PIECE - 1), columns), to);
       });
-    if (is_last)
-      for_each_row([&](int row, Result* to, int shift) {
-        const int at = columns - 1 - lane;
-        if (lane < min((shift + columns) & (PIECE - 1), columns)) to[at] = element_at(row, at);
-      });
+    if (column + CHUNK_COLUMNS < columns) return carry_over();
+    for_each_row(SECTOR, [&](int row, int lane, Result* to) {
+      const int sent = min(column + CHUNK_COLUMNS, (columns + shift(row)) & -PIECE) - shift(row);
+      send_element(row, min(sent + lane, columns), columns, to);
+    });
   }
 
  private:
-  u32 address(int row, int at) const {
-    const u32 offset = (row * LINE + (at & (LINE - 1))) * sizeof(Result);
-    return (at < column ? previous : buffer) + shared::swizzle<128>(offset);
+  int shift(int row) const { return (first_shift_ + row * u32(result_.row_stride)) % SECTOR; }
+  u32 address(int row, int place) const { return staging_ + row * PITCH + place * sizeof(Result); }
+
+  void carry_over() const {
+    const u32 start = address(lane_index() / 2, lane_index() % 2 * PIECE);
+    const auto overhang = shared::at<Bits<16>>(start + CHUNK_COLUMNS * sizeof(Result));
+    __syncwarp();
+    shared::at<Bits<16>>(start) = overhang;
   }
 
-  Result element_at(int row, int at) const { return shared::at<Result>(address(row, at)); }
-
-  // The two staged pieces that hold it are shifted by halves, quarters and eighths.
-  Bits<16> piece_at(int row, int at) const {
-    const Bits<16> low = shared::at<Bits<16>>(address(row, at & -PIECE));
-    const Bits<16> high = shared::at<Bits<16>>(address(row, (at + PIECE - 1) & -PIECE));
-    const u32 bytes = at * sizeof(Result);
-    u32 words[8];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = low.at[i], words[4 + i] = high.at[i];
-#pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5 && RESULT_RUN * sizeof(Result) < 8; ++i)
-      words[i] = bytes & 4 ? words[i + 1] : words[i];
-#pragma unroll
-    for (int i = 0; i < 4 && RESULT_RUN * sizeof(Result) < 4; ++i)
-      words[i] = __funnelshift_r(words[i], words[i + 1], bytes * 8);
-    return {words[0], words[1], words[2], words[3]};
-  }
+  const u32 staging_;
+  const Matrix<Result>& result_;
+  const Tile& chunk_;
+  const u32 first_shift_;
 };

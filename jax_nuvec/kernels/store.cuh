@@ -13,7 +13,7 @@ class SlabStore {
   static constexpr int CHUNKS = SLAB_COLUMNS / CHUNK_COLUMNS;
   static constexpr int CHUNK_BYTES = SLAB_ROWS * CHUNK_COLUMNS * sizeof(Result);
   static constexpr int CHUNK_WORDS = CHUNK_BYTES / WARP / 4;
-  static constexpr int BUFFERS = STAGING_BYTES / CHUNK_BYTES;
+  static constexpr int BUFFERS = SHIFTS_ROWS ? 1 : STAGING_BYTES / CHUNK_BYTES;
   // A staged chunk has the result's order in global memory.
   static constexpr int STAGED_WIDTH = RESULT_TRANSPOSED ? SLAB_ROWS : CHUNK_COLUMNS;
   static constexpr int STAGED_ROW_BYTES = STAGED_WIDTH * sizeof(Result);
@@ -62,7 +62,8 @@ class SlabStore {
 
   void finish() {
     flush();
-    wait_for_buffers<0>();
+    // The next kernel may start as soon as every block has ended.
+    if (STORE_BY_TMA && elect_one_lane()) tma::wait_until_stored();
   }
 
  private:
@@ -102,9 +103,20 @@ class SlabStore {
     __syncwarp();
   }
 
-  static void stage(const Chunk& chunk, u32 buffer) {
+  template <int RUN>
+  static auto in_runs(const Chunk& chunk) {
+    struct Runs {
+      Bits<RUN * sizeof(Result)> at[ACCUMULATORS / CHUNKS / RUN];
+    };
+    return __builtin_bit_cast(Runs, chunk);
+  }
+
+  void stage(const Chunk& chunk, u32 buffer) const {
     const u32 lane = lane_index();
-    if constexpr (sizeof(Result) == 2 && ARCHITECTURE >= 90) {
+    if constexpr (SHIFTS_ROWS) {
+      constexpr int RUN = RESULT_RUN > 1 ? 2 : 1;
+      ShiftedRows(buffer, results_[0], next_).stage<RUN>(in_runs<RUN>(chunk));
+    } else if constexpr (sizeof(Result) == 2 && ARCHITECTURE >= 90) {
       const u32 row = RESULT_TRANSPOSED ? lane & 8 : lane % 16;
       const u32 column = lane / 16 * 8 + (RESULT_TRANSPOSED ? lane % 8 : 0);
 #pragma unroll
@@ -113,10 +125,7 @@ class SlabStore {
                                                   chunk.words + word);
     } else {
       constexpr int RUN = RESULT_TRANSPOSED ? 1 : 2;
-      struct Runs {
-        Bits<RUN * sizeof(Result)> at[ACCUMULATORS / CHUNKS / RUN];
-      };
-      const auto runs = __builtin_bit_cast(Runs, chunk);
+      const auto runs = in_runs<RUN>(chunk);
 #pragma unroll
       for (int i = 0; i < ACCUMULATORS / CHUNKS; i += RUN)
         shared::at<Bits<RUN * sizeof(Result)>>(
@@ -159,16 +168,6 @@ class SlabStore {
     }
   }
 
-  void send_shifted(u32 buffer, const Matrix<Result>& result) const {
-    __syncwarp();
-    const u32 column = next_.column % SLAB_COLUMNS;
-    const Window slab(shape_, {next_.row, next_.column - column, next_.batch});
-    const u32 previous = staging_ + (buffer_ + BUFFERS - 1) % BUFFERS * CHUNK_BYTES;
-    const ShiftedRows rows = {buffer, previous, int(column), int(slab.rows.inside),
-                              min(int(slab.columns.inside), SLAB_COLUMNS)};
-    rows.store(result.address(slab.batch, slab.rows.first, slab.columns.first), result.row_stride);
-  }
-
   u32 free_buffer() const {
     wait_for_buffers<BUFFERS - 1>();
     return staging_ + buffer_ * CHUNK_BYTES;
@@ -181,7 +180,8 @@ class SlabStore {
     if constexpr (STORE_BY_TMA)
       if (!is_cut) send_by_tma(buffer, which);
     if constexpr (SHIFTS_ROWS) {
-      send_shifted(buffer, results_[which]);
+      __syncwarp();
+      ShiftedRows(staging_, results_[which], next_).send(shape_);
     } else if (!STORE_BY_TMA || is_cut) {
       send_by_lanes(buffer, results_[which]);
     }

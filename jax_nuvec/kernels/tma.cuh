@@ -79,4 +79,6 @@ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_READING) : "memory");
 }
 
+inline void wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 }  // namespace tma

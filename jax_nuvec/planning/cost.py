@@ -4,11 +4,9 @@ import math
 
 from jax_nuvec.planning.demand import Demand
 from jax_nuvec.planning.plan import Plan
-from jax_nuvec.planning.problem import TMA_ALIGNMENT, Problem
+from jax_nuvec.planning.problem import SECTOR_BYTES, TMA_ALIGNMENT, Problem
 from jax_nuvec.planning.rates import CYCLES_PER_US, Gpu, Passes
 from jax_nuvec.runtime.device import Device
-
-_SECTOR_BYTES = 32
 
 
 def _slowest(*times: float) -> float:
@@ -20,7 +18,7 @@ def _split_sector_bytes(problem: Problem, demand: Demand) -> float:
     """What it costs that stores begin and end inside a sector, as bytes of memory traffic."""
     result = problem.result
     width = demand.written[result.is_row_major]
-    if result.alignment >= _SECTOR_BYTES or width >= result.as_stored.columns:
+    if result.alignment >= SECTOR_BYTES or width >= result.as_stored.columns:
         return 0
     stores = len(problem.results) * problem.bytes_of(result) / result.item_bytes / width
     return stores * Gpu.split_sector_bytes

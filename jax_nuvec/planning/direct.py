@@ -29,7 +29,7 @@ _LARGEST_GRID = 2**31 - 1
 class DirectPlan(KernelPlan):
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule.covering(self.problem.result, self.problem.batch, *self.tile[:2])
+        return Schedule.of_product(self.problem, *self.tile[:2])
 
     @property
     def blocks(self) -> int:
@@ -163,7 +163,7 @@ def choices(
         return
     heights, widths = useful_sizes(_SIZES, problem.m), useful_sizes(_SIZES, problem.n)
     for m, n in itertools.product(heights, widths):
-        tiles = Schedule.covering(problem.result, problem.batch, m, n).total
+        tiles = Schedule.of_product(problem, m, n).total
         # With threads to spare, the smallest tiles only leave each with fewer loads in flight.
         has_spare = tiles > _SPARE_THREADS_PER_SM * device.multiprocessors
         if has_spare and m * n < min(4, heights[-1] * widths[-1]):

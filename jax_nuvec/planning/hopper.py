@@ -18,6 +18,7 @@ from jax_nuvec.planning.plan import (
     Tile,
     chunk_columns,
     expected_tiles,
+    shifted_staging_bytes,
     useful_sizes,
 )
 from jax_nuvec.planning.problem import (
@@ -157,11 +158,17 @@ class HopperPlan(KernelPlan):
         return max(self.consumer_warps * staging_bytes, WARPGROUP_ROWS * CACHE_LINE)
 
     @cached_property
+    def shifted_staging_bytes(self) -> int:
+        return shifted_staging_bytes(self.tile.n, self.problem.result)
+
+    @cached_property
     def staging_bytes(self) -> int:
         """For each consumer warp: two chunks, unless a fourth stage needs the room."""
         if self.method.is_guarded:
             # The running sums rest there.
             return SLAB_ROWS * self.tile.n * 4
+        if self.shifted_staging_bytes:
+            return self.shifted_staging_bytes
         return self.chunk_bytes * (2 if self._stages_beside(2 * self.chunk_bytes) >= 4 else 1)
 
     @cached_property

@@ -17,6 +17,7 @@ from jax_nuvec.planning.plan import (
     Tile,
     chunk_columns,
     expected_tiles,
+    shifted_staging_bytes,
     useful_sizes,
 )
 from jax_nuvec.planning.problem import (
@@ -114,10 +115,14 @@ class MmaPlan(KernelPlan):
     def chunk_columns(self) -> int:
         return chunk_columns(self.warp_tile[1], self.problem.result)
 
+    @cached_property
+    def shifted_staging_bytes(self) -> int:
+        return shifted_staging_bytes(self.warp_tile[1], self.problem.result)
+
     @property
     def staging_bytes(self) -> int:
-        """Two chunks."""
-        return 2 * SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
+        chunk_bytes = SLAB_ROWS * self.chunk_columns * self.problem.result.item_bytes
+        return self.shifted_staging_bytes or chunk_bytes
 
     @property
     def shared_bytes(self) -> int:

@@ -8,7 +8,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from jax_nuvec.planning.demand import Demand
-from jax_nuvec.planning.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, Problem, ceil_div
+from jax_nuvec.planning.problem import (
+    CACHE_LINE,
+    SECTOR_BYTES,
+    TMA_ALIGNMENT,
+    Matrix,
+    Problem,
+    ceil_div,
+)
 
 SLAB_ROWS, WARPGROUP_ROWS = 16, 64
 # Kernels count in 32 bits up to here, which leaves room for a tile that starts past the edge.
@@ -67,18 +74,18 @@ class Schedule(NamedTuple):
 
     @classmethod
     def covering(
-        cls, matrix: Matrix, batch: tuple[int, ...], rows: int, columns: int, band: int = 1
+        cls, sizes: tuple[int, int], batch: tuple[int, ...], rows: int, columns: int, band: int = 1
     ) -> "Schedule":
-        down, across = ceil_div(matrix.rows, rows), ceil_div(matrix.columns, columns)
+        down, across = ceil_div(sizes[0], rows), ceil_div(sizes[1], columns)
         return cls(down, across, min(band, down), down * across * math.prod(batch))
 
     @classmethod
     def of_product(cls, problem: Problem, rows: int, columns: int, band: int = 1) -> "Schedule":
         """With a ragged M, `total` is the most tiles that any group sizes make."""
         if not problem.is_ragged_in_m:
-            return cls.covering(problem.result, problem.batch, rows, columns, band)
+            return cls.covering((problem.m, problem.n), problem.batch, rows, columns, band)
         groups, *repeats = problem.batch
-        dense = cls.covering(problem.result, tuple(repeats), rows, columns, band)
+        dense = cls.covering((problem.m, problem.n), tuple(repeats), rows, columns, band)
         down = min(dense.down + groups, problem.m)
         return dense._replace(total=dense.total // dense.down * down)
 
@@ -132,12 +139,12 @@ def chunk_columns(slab_columns: int, result: Matrix) -> int:
     return widest_swizzle(slab_columns * result.item_bytes) // result.item_bytes
 
 
-def shifts_rows(result: Matrix, chunk_columns: int, staging_bytes: int) -> bool:
-    """Whether unaligned rows are stored as kernels/shifted_rows.cuh does."""
+def shifted_staging_bytes(slab_columns: int, result: Matrix) -> int:
+    """What a warp needs to store as kernels/shifted_rows.cuh does, or 0 where that does not pay."""
     is_unaligned = result.longest_run(16) * result.item_bytes < TMA_ALIGNMENT
-    has_two_lines = staging_bytes >= 2 * SLAB_ROWS * CACHE_LINE
-    is_a_line = chunk_columns * result.item_bytes == CACHE_LINE
-    return is_unaligned and result.is_row_major and is_a_line and has_two_lines
+    if not (is_unaligned and result.is_row_major and slab_columns * result.item_bytes > CACHE_LINE):
+        return 0
+    return SLAB_ROWS * (widest_swizzle(slab_columns * result.item_bytes) + SECTOR_BYTES)
 
 
 def useful_sizes(sizes: tuple[int, ...], extent: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ MAX_BATCH_AXES = 3
 """As many as a tensor map has room for. Splitting K may add one."""
 ITEM_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "line": 8}
 TMA_ALIGNMENT = 16
-CACHE_LINE = 128
+CACHE_LINE, SECTOR_BYTES = 128, 32
 
 
 def ceil_div(x: int, divisor: int) -> int:

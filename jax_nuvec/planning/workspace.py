@@ -39,7 +39,7 @@ def _dense(
 
 
 def partials_run(stored_result: Matrix) -> int:
-    """How many partial sums the reduction reads at a time; their rows are padded to a multiple."""
+    """How many partial sums are moved at a time; their rows are padded to a multiple."""
     return power_of_two_from(stored_result.columns, 1, 4)
 
 
@@ -53,7 +53,7 @@ def split_along_k(problem: Problem, depth: int) -> Problem:
     a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
     stored = problem.result.as_stored
     pitch = round_up(stored.columns, partials_run(stored))
-    partials = _dense("f32", batch, stored.rows, stored.columns, pitch, problem.workspace_buffer)
+    partials = _dense("f32", batch, stored.rows, pitch, pitch, problem.workspace_buffer)
     partials = partials if problem.result.is_row_major else partials.transposed
     return Problem(batch, a, b, partials, problem.accuracy, part_depth=depth)
 

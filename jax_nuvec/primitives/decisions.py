@@ -26,6 +26,8 @@ class Decision(NamedTuple):
     plan: Plan
     folding: Folding
     is_tuned: bool
+    padded: tuple[int, ...] = ()
+    """The operands that XLA pads."""
 
 
 class NeedsTwoKernels(Exception):
@@ -87,13 +89,14 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
 
 
 def record_of(decision: Decision, why_unfused: str | None) -> Record:
-    task, plan, folding, is_tuned = decision
+    task, plan, folding, is_tuned, padded = decision
     record, names = (
         record_of_plan(task.problem, plan),
         _NAMES + ("an input",) * len(task.problem.inputs),
     )
     copied = (name for name, order in zip(names, folding.copies, strict=True) if order is not None)
-    notes = [*(f"XLA lays out {name}" for name in copied), *record.notes]
+    notes = [f"XLA lays out {name}" for name in copied]
+    notes += [*(f"XLA pads {names[buffer]}" for buffer in padded), *record.notes]
     if why_unfused:
         notes.append(f"XLA applies the epilogue, since {why_unfused}")
     epilogue = task.epilogue.primitives

@@ -16,6 +16,7 @@ from jax_nuvec.planning.plan import Plan
 from jax_nuvec.primitives import platforms, records
 from jax_nuvec.primitives.contraction import positions
 from jax_nuvec.primitives.decisions import Decision, decide, record_of
+from jax_nuvec.primitives.padding import padded_to, plan_for_padded
 from jax_nuvec.primitives.parameters import Precision, Product
 from jax_nuvec.primitives.records import Record
 from jax_nuvec.primitives.reference import accuracy_of, reference
@@ -88,10 +89,13 @@ def lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device:
         (aval.dtype, dict(zip(own, view.strides, strict=True)))
         for aval, own, view in zip(ctx.avals_in, labels, views, strict=True)
     ]
-    _, plan, folding, _ = decision = decide(product, sizes, strided, device)
-    orders = list(folding.copies)
+    decision = decide(product, sizes, strided, device)
+    orders = list(decision.folding.copies)
     result_order = orders.pop(2) or contraction.result
     orders[1:2] *= 1 + product.has_gate
+
+    sources = [None if order else view.source for view, order in zip(views, orders, strict=True)]
+    plan, pitches = plan_for_padded(decision.plan, device, sources)
 
     def call(*buffers: jax.Array) -> list[jax.Array]:
         laid_out = [
@@ -102,6 +106,7 @@ def lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device:
             )
             for x, own, order in zip(buffers, labels, orders, strict=True)
         ]
+        laid_out = [padded_to(x, pitches.get(i)) for i, x in enumerate(laid_out)]
         like = jax.ShapeDtypeStruct(tuple(sizes[label] for label in result_order), product.dtype)
         written = run_plan(plan, device, laid_out, [like] * len(ctx.avals_out))
         return [lax.transpose(x, positions(contraction.result, result_order)) for x in written]
@@ -111,4 +116,5 @@ def lower_to_kernel(ctx: Any, operands: Sequence[Any], product: Product, device:
         for view, operand, order in zip(views, operands, orders, strict=True)
     ]
     emit = functools.partial(mlir.lower_fun(call), plain_types(ctx, values), *values)
+    decision = decision._replace(plan=plan, padded=tuple(sorted(pitches)))
     return lower_as_decided(ctx, operands, product, decision, emit)

@@ -31,22 +31,22 @@ def plain_types(ctx: Any, values: Sequence[Any]) -> Any:
     return ctx.replace(avals_in=[jax.core.ShapedArray(shape_of(x), y.dtype) for x, y in pairs])
 
 
-def _producer_name(value: Any) -> str | None:
+def producer_name(value: Any) -> str | None:
     return value.owner.operation.name if hasattr(value.owner, "operation") else None
 
 
 def _restates_sharding(value: Any) -> bool:
     """On an explicit mesh JAX states the sharding of every result, often more than once."""
-    if _producer_name(value) != _CONSTRAINT:
+    if producer_name(value) != _CONSTRAINT:
         return False
     (operand,) = value.owner.operands
-    if _producer_name(operand) == _CONSTRAINT:
+    if producer_name(operand) == _CONSTRAINT:
         return operand.owner.attributes["sharding"] == value.owner.attributes["sharding"]
     return see_through(operand).source != operand
 
 
 def see_through(value: Any, *, on_explicit_mesh: bool = False) -> View:
-    shape, producer, name = shape_of(value), value.owner, _producer_name(value)
+    shape, producer, name = shape_of(value), value.owner, producer_name(value)
     # XLA would also gather an array once for each statement that a product reads it through.
     if on_explicit_mesh and _restates_sharding(value):
         return see_through(producer.operands[0], on_explicit_mesh=True)

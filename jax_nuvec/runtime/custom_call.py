@@ -1,6 +1,7 @@
 """Registers the launcher with XLA, and calls it."""
 
-import importlib
+import contextlib
+import importlib.metadata
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 
 from jax_nuvec.runtime import cubins, nvrtc
@@ -21,6 +23,7 @@ QUANTIZE_TARGET = "nuvec_quantize"
 SCALED_PRODUCT_TARGET = "nuvec_scaled_product"
 TARGETS = GEMM_TARGET, ELEMENTWISE_TARGET, ROW_SUM_TARGET, QUANTIZE_TARGET, SCALED_PRODUCT_TARGET
 
+_RECORDING_RELEASE = "0.11.2"
 _REBUILD_ADVICE = "install jax_nuvec again on Linux, with a C++ compiler and pip's build isolation"
 
 
@@ -46,11 +49,23 @@ def load_launcher() -> ModuleType:
     return launcher
 
 
+def can_record() -> bool:
+    """Whether the CUDA plugin has the interface of ffi/record_api.h."""
+    versions = set()
+    for name in "jax-cuda12-pjrt", "jax-cuda13-pjrt":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.add(importlib.metadata.version(name))
+    return versions == {jaxlib.__version__} == {_RECORDING_RELEASE}
+
+
 def _register() -> None:
     """Starts no back end. An unusable launcher is reported when a kernel is first needed."""
     try:
         launcher = load_launcher()
     except RuntimeError:
+        return
+    if can_record():
+        jax.ffi.register_ffi_target("nuvec_registrar", launcher.registrar(TARGETS), platform="CUDA")
         return
     for target in TARGETS:
         jax.ffi.register_ffi_target(target, launcher.handler(), platform="CUDA")

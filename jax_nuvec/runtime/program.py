@@ -1,6 +1,6 @@
 """A custom call's work: a list of steps over its buffers, and the format that carries it.
 
-`ffi/launcher.cc` reads the format, and `docs/architecture.md` specifies it. Exported programs
+`ffi/program.cc` reads the format, and `docs/architecture.md` specifies it. Exported programs
 contain it, so a change needs a new FORMAT_VERSION and the launcher must keep reading the old one.
 """
 
@@ -72,7 +72,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    starts_early: bool = True
+    starts_early: bool = False
     """Whether the kernel may start while the one before it ends."""
 
 

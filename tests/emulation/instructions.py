@@ -65,6 +65,8 @@ INSTRUCTIONS = {
     rf"red{_ORDER}{_SHARED}\.max\.u32": "atomicMax((u32*)emulator::in_cluster({0}, 4), {1})",
     rf"ldmatrix{_MATRICES}": 'emulator::load_matrices({0}, {1}, *"{trans}")',
     rf"stmatrix{_MATRICES}": 'emulator::store_matrices({0}, {1}, *"{trans}")',
+    r"st\.global(\.cs)?\.v4\.u32": "emulator::store_words(u64({0}), {1})",
+    r"st\.global\.(?P<type>u16|u32)": "*({type}*)({0}) = {1}",
     # Asynchronous copies.
     r"cp\.async\.c[ag]\.shared\.global(\.L2::\d+B)?": "emulator::copy_start({all})",
     r"cp\.async\.commit_group": "emulator::copy_commit()",

@@ -22,6 +22,7 @@ _MAX_RANK = 5
 _MAP_MARK = 0x70616D74
 
 # The runtime's state is global.
+_AFTER_XLA = 2  # as kAfterXla of native/machine.h
 _running = threading.Lock()
 
 
@@ -110,7 +111,7 @@ def _function_names(library, offsets):
     return subprocess.check_output(command, text=True).splitlines()[::2]
 
 
-def _launch(launch, buffers, operand_count, *, follows_a_kernel):
+def _launch(launch, buffers, operand_count, *, before):
     device = TARGETS[f"sm_{launch.kernel.architecture}"]
     _check_limits(launch, device)
     argument, library = _argument(launch.fields, buffers), compiling.kernel_library(launch.kernel)
@@ -121,7 +122,7 @@ def _launch(launch, buffers, operand_count, *, follows_a_kernel):
         ctypes.addressof(ctypes.c_char.in_dll(library, "emulated_kernel")),
         *(argument.ctypes.data, ranges.ctypes.data, len(buffers), operand_count),
         *(launch.blocks, launch.threads, launch.cluster, launch.shared_bytes, device.shared_bytes),
-        launch.starts_early and follows_a_kernel,
+        launch.starts_early * (_AFTER_XLA if before is None else isinstance(before, Launch)),
     )
     with _running:
         run = compiling.runtime().emulate_launch
@@ -146,5 +147,5 @@ def run_program(program, operands, results):
             _pointer(Address(buffer, start + step.size), buffers)
             buffers[buffer][start : start + step.size] = 0
         else:
-            _launch(step, buffers, len(given), follows_a_kernel=isinstance(before, Launch))
+            _launch(step, buffers, len(given), before=before)
     return [x.view(r.dtype).reshape(r.shape).copy() for x, r in zip(written, results, strict=True)]

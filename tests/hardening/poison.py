@@ -28,7 +28,7 @@ def run_poisoned(target, program, operands, result):
     kernel = Kernel("poison", _SOURCE, attached_device().architecture)
     sizes = [*(x.size * x.dtype.itemsize for x in jax.tree.leaves(result)), program.workspace_bytes]
     fills = (
-        Launch(kernel, (Address(buffer), size), blocks=256, threads=256, starts_early=False)
+        Launch(kernel, (Address(buffer), size), blocks=256, threads=256)
         for buffer, size in enumerate(sizes, len(operands))
         if size
     )

@@ -23,7 +23,8 @@ struct MainLoop {
     }
   };
 
-  static const Accumulators& finish(Sums& sums, int index, const Arguments& args, const Tile& slab) {
+  static const Accumulators& finish(Sums& sums, int index, const Arguments& args,
+                                    const Tile& slab) {
     Accumulators& total = sums.total[index];
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i)

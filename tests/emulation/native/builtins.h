@@ -40,7 +40,6 @@ inline int __popc(u32 x) { return x ? 1 + __popc(x & (x - 1)) : 0; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline u32 __umulhi(u32 x, u32 y) { return u64(x) * y >> 32; }
-inline u32 __funnelshift_r(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) >> by % 32; }
 inline auto __ldg(const auto* pointer) { return *pointer; }
 inline void __trap() { emulator::fail("the kernel traps"); }
 inline void __threadfence() {}

@@ -27,6 +27,14 @@ struct Kernel {
 using Registers = std::initializer_list<void*>;
 using Coordinates = std::initializer_list<u32>;
 
+inline void store_words(u64 address, Registers words) {
+  struct alignas(16) {
+    u32 at[4];
+  } piece;
+  for (int i = 0; i < 4; ++i) piece.at[i] = *static_cast<u32*>(words.begin()[i]);
+  *reinterpret_cast<decltype(piece)*>(address) = piece;
+}
+
 struct Immediate {
   u32 bits;
   template <class T>

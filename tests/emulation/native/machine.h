@@ -23,6 +23,9 @@ struct Buffer {
 };
 
 // launching.py packs this.
+// A value of `starts_early`: the kernel before may still be writing the operands too.
+constexpr u32 kAfterXla = 2;
+
 struct Launch {
   const Kernel* kernel;
   const void* argument;

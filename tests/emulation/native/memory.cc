@@ -128,11 +128,11 @@ void check_global(const void* address, u64 bytes, u32 alignment, Access access) 
   if (u64(address) & (alignment - 1))
     fail("%s %llu misaligned bytes, at offset %llu of buffer %u", verb, bytes,
          u64(address) - u64(launch.buffers[index].start), index);
-  if (index < launch.operand_count) {
-    if (access != Access::read) fail("writes to operand %u", index);
-  } else if (access == Access::read && self && !previous_kernel_has_ended[self->rank]) {
+  const bool is_operand = index < launch.operand_count;
+  if (is_operand && access != Access::read) fail("writes to operand %u", index);
+  const bool may_be_unfinished = !is_operand || launch.starts_early == kAfterXla;
+  if (may_be_unfinished && access == Access::read && self && !previous_kernel_has_ended[self->rank])
     fail("reads buffer %u before griddepcontrol.wait", index);
-  }
 }
 
 void check_atomic(const void* pointer, u32 bytes) {
