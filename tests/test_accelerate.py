@@ -169,6 +169,24 @@ def test_random_graphs(rng, seed):
     assert_all_taken(nv.accelerate(fn), fn, *args)
 
 
+def test_an_activation_is_folded_though_the_backward_pass_reads_its_steps(rng):
+    x, w = square(rng, 2)
+    fn = with_gradients(lambda x, w, bias: jax.nn.gelu(x @ w + bias) @ w)
+    forward, *_ = nv.explain(nv.accelerate(fn))(x, w, w[0])
+    assert ("tanh" in forward.epilogue, forward.notes) == (True, ("saves its sums",))
+    assert_all_taken(nv.accelerate(fn), fn, x, w, w[0])
+
+
+def test_two_products_that_save_their_totals_stay_in_order(rng):
+    def fn(x, w):
+        first, second = x @ w, w @ x
+        rising = jnp.exp(second)
+        return jnp.tanh(first), rising * first, rising.sum() + second.sum()
+
+    check_jaxpr(jax.make_jaxpr(jax.jit(nv.accelerate(fn)))(*(args := square(rng, 2))).jaxpr)
+    assert_all_taken(nv.accelerate(fn), fn, *args)
+
+
 def test_a_cast_that_one_product_reads_through_is_not_taken_by_the_next(rng):
     def fn(x, w):
         return x @ w + jnp.matmul(w, x, preferred_element_type=f16).astype(bf16)
@@ -190,7 +208,8 @@ MATRIX, ROW = like(256, 256, dtype=bf16), like(256, dtype=bf16)
         (lambda x, b: jax.nn.sigmoid(x @ x) * (x @ x.T), [(), ("logistic", "mul")]),
         # The first value is needed as well.
         (lambda x, b: ((y := x @ x + b), jnp.exp(y)), [("add",)]),
-        (lambda x, b: ((y := x @ x), y + b), [()]),
+        (lambda x, b: ((y := x @ x), y + b), [("add",)]),
+        (lambda x, b: ((y := x @ x), jnp.exp(y) + y.sum(0)), [()]),
         # XLA fuses these into what reads them, or would have more bytes to read.
         (lambda x, b: jax.nn.softmax(x @ x * 0.125), [()]),
         (lambda x, b: (x @ x).astype(f32), [()]),
@@ -207,7 +226,7 @@ def test_an_activations_gradient_is_recomputed_from_the_stored_product():
         return (jax.nn.gelu(x @ w + bias) @ w).sum()
 
     records = nv.explain(nv.accelerate(jax.grad(loss)))(MATRIX, MATRIX, ROW)
-    (inputs,) = (x._task.problem.inputs for x in records if "tanh" in x.epilogue)
+    _, inputs = (x._task.problem.inputs for x in records if "tanh" in x.epilogue)
     assert sorted(x.row_stride for x in inputs) == [0, 256]
 
 

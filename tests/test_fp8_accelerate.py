@@ -123,6 +123,7 @@ CONVERSIONS = {
     "computed": (lambda x, w: x @ (2 * w).astype(bf16), "bfloat16"),
     "rounded on purpose": (lambda x, w: x @ w.astype(jnp.float16).astype(bf16), "bfloat16"),
     "returned": (lambda x, w: (x @ (v := w.astype(bf16)), v.T), "bfloat16"),
+    "scanned": (lambda x, w: lax.map(lambda v: x @ v.astype(bf16), w[None]), "bfloat16"),
     "summed": (lambda x, w: x @ (v := w.astype(bf16)) + v.max(), "bfloat16"),
     "converted twice": (lambda x, w: x @ w.astype(bf16) + w.astype(bf16)[0], "bfloat16"),
     "a product in bf16": (lambda x, w: (x @ (v := w.astype(bf16)), x[:1] @ v), "bfloat16"),

@@ -128,3 +128,17 @@ def test_a_tpu_gets_lax():
     text = jax.jit(nv.matmul).trace(MATRIX, MATRIX).lower(lowering_platforms=("tpu",)).as_text()
     assert "dot_general" in text
     assert OUR_CALL not in text
+
+
+@pytest.mark.usefixtures("hopper")
+def test_xla_pads_an_unaligned_operand_only_if_it_computes_it():
+    def gradients(g, x, w):
+        return nv.matmul(g, w), nv.matmul(g.T, x)
+
+    def computed(g, *rest):
+        return gradients(jnp.exp(g), *rest)
+
+    likes = like(2048, 4099, dtype=bf16), like(2048, 1024, dtype=bf16), like(4099, 1024, dtype=bf16)
+    assert {x.notes for x in nv.explain(gradients)(*likes)} == {("repacks a",)}
+    assert {x.notes for x in nv.explain(computed)(*likes)} == {("XLA pads a",)}
+    assert live_operations(computed, *likes)["stablehlo.pad"] == 2

@@ -109,9 +109,10 @@ NAMES = (
 ACTIVATIONS = {
     **{f"nn.{name}": unary(getattr(jax.nn, name)) for name in NAMES.split()},
     "nn.gelu, exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "slope of tanh": lambda x: jax.jvp(jnp.tanh, [x], [jnp.ones_like(x)])[1],
 }
 CASES = EXACT | ROUNDED | ACTIVATIONS
-APPROXIMATED = "exp", "logistic", "tanh", "nn.gelu", "nn.silu"
+APPROXIMATED = "exp", "logistic", "tanh", "slope of tanh", "nn.gelu", "nn.silu"
 SPECIAL = 0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, -1.5, 2.5, 2.0, 1e10, -1e10, 1e-10
 
 

@@ -1,5 +1,6 @@
 """`matmul`, `dot_general` and `einsum` behave as their namesakes."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -11,6 +12,7 @@ import pytest
 from checks import (
     DTYPES,
     assert_agrees,
+    assert_like_float64,
     assert_product,
     bf16,
     f16,
@@ -238,3 +240,18 @@ def test_malformed_dimension_numbers_are_named(numbers):
 def test_an_operand_that_is_no_array_is_named():
     with pytest.raises(TypeError, match="matmul: b must be an array; got list"):
         nv.matmul(np.ones((2, 2)), [[1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize("subscripts", ["bmk,bkn->bmn", "bkm,nk->bmn", "mbk,kn->bnm"])
+def test_operands_that_xla_pads(h100, rng, subscripts, split_k):
+    sizes = {"b": 3, "m": 37, "n": 45, "k": 131}
+    a, b = (normal(rng, [sizes[x] for x in labels], bf16) for labels in subscripts[:-5].split(","))
+
+    def product(einsum, a, b):
+        return einsum(subscripts, -a, -b)
+
+    ours = functools.partial(product, nv.einsum)
+    with nv.options(tile=(64, 64, 64), split_k=split_k):
+        assert nv.explain(ours)(a, b)[0].notes == ("XLA pads a", "XLA pads b")
+        assert_like_float64(jax.jit(ours)(a, b), functools.partial(product, jnp.einsum), a, b)

@@ -115,7 +115,9 @@ def fp8_products(
     recipes = {i: found for i in indices if (found := _recipe_for(rules, graph.eqns[i]))}
     if not recipes:
         return {}
-    stand_ins = {**_transposed_results(graph, indices), **_originals(graph, recipes, results)}
+    # XLA converts a scanned weight as it copies the slice, which is then half as large.
+    originals = {} if rules.is_in_loop else _originals(graph, recipes, results)
+    stand_ins = {**_transposed_results(graph, indices), **originals}
     chosen: dict[int, tuple[Region, Recipe]] = {}
     turns: dict[tuple[Any, Role], set[bool]] = collections.defaultdict(set)
 

@@ -29,6 +29,8 @@ class Region(NamedTuple):
     """The dot, its transposes and the epilogue, in order. Only the last one's result is read."""
     epilogue: list[int]
     """With the equations that feed it, which others may read too."""
+    first_reader: int | None = None
+    """Of the total, if the product must save it. The epilogue's last equation alone is a member."""
 
 
 def _is_whole(atom: Any, total: Any) -> bool:
@@ -93,6 +95,46 @@ class Graph:
             if not waiting:
                 yield list(chain)
             waiting |= self._readers[self.eqns[index].outvars[0]]
+
+    def _chain_to_stored(self, total: Any) -> list[int]:
+        """The element-wise equations up to the first stored result, whoever else reads them."""
+        reached: list[int] = []
+        waiting = set(self._readers[total])
+        while waiting and len(reached) < MOST_STEPS:
+            waiting.remove(index := min(waiting))
+            if index not in self._looked_through and self._is_element_wise(index, total):
+                reached.append(index)
+                if self._is_stored(result := self.eqns[index].outvars[0]):
+                    break
+                waiting |= self._readers[result]
+        else:
+            return []
+        chain = [reached.pop()]
+        for index in reversed(reached):
+            if not self._readers[self.eqns[index].outvars[0]].isdisjoint(chain):
+                chain.append(index)
+        return chain[::-1]
+
+    def _exists_before(self, var: Var, place: int) -> bool:
+        if (index := self._writer_of(var)) is None:
+            return True
+        # Another product that saves its total may move down to that one's first reader.
+        may_move = self.eqns[index].primitive in (lax.dot_general_p, lax.transpose_p)
+        return min(self._readers[var]) <= place if may_move else index < place
+
+    def _saving_region(self, plain: Region) -> Region | None:
+        """As for an activation, whose steps a backward pass reads. XLA makes them again there."""
+        total = plain.total
+        chain = self._chain_to_stored(total)
+        if not chain or chain[0] != min(self._readers[total]):
+            return None
+        epilogue = self._with_feeders(chain, total)
+        is_ready = all(self._exists_before(x, chain[0]) for x in self.inputs_of(epilogue, total))
+        is_alike = self.eqns[chain[-1]].outvars[0].aval == total.aval
+        if not (is_ready and is_alike and self._saves_traffic(chain, epilogue, total)):
+            return None
+        members = [*plain.members, chain[-1]]
+        return plain._replace(members=members, epilogue=epilogue, first_reader=chain[0])
 
     def _is_view(self, index: int) -> bool:
         """Whether the equation only gives an input its shape, or widens it."""
@@ -177,4 +219,4 @@ class Graph:
             epilogue = self._with_feeders(chain, total)
             if self._saves_traffic(chain, epilogue, total):
                 yield plain._replace(members=members + chain, epilogue=epilogue)
-        yield plain
+        yield from filter(None, [self._saving_region(plain), plain])

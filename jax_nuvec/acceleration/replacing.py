@@ -14,6 +14,7 @@ from jax_nuvec.acceleration.leaving import is_ragged, mark_as_left, ragged_form,
 from jax_nuvec.acceleration.quantizing import fp8_products
 from jax_nuvec.acceleration.regions import Graph, Region
 from jax_nuvec.acceleration.rules import Rules
+from jax_nuvec.primitives.compound import multiply_and_save
 from jax_nuvec.primitives.parameters import Options, Precision, Product
 from jax_nuvec.primitives.product import multiply
 from jax_nuvec.primitives.ragged_product import multiply_groups
@@ -26,14 +27,14 @@ _COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p
 
 
 def _equations_of(
-    function: Callable[..., jax.Array], atoms: Sequence[Any], result: Var, dot: JaxprEqn
+    function: Callable[..., Any], atoms: Sequence[Any], results: Sequence[Var], dot: JaxprEqn
 ) -> list[JaxprEqn]:
     with dot.ctx.manager:
         traced = jax.make_jaxpr(function)(*(x.aval for x in atoms))
-    if traced.consts or traced.out_avals != [result.aval]:
+    if traced.consts or traced.out_avals != [x.aval for x in results]:
         raise Untranslatable
     jaxpr = traced.jaxpr
-    names = dict(zip((*jaxpr.invars, *jaxpr.outvars), (*atoms, result), strict=True))
+    names = dict(zip((*jaxpr.invars, *jaxpr.outvars), (*atoms, *results), strict=True))
 
     def renamed(old: Sequence[Any]) -> list[Any]:
         return [names.get(x, x) if isinstance(x, Var) else x for x in old]
@@ -62,9 +63,9 @@ def _replacement(options: Options, jaxpr: Jaxpr, graph: Graph, region: Region) -
         unfused_dtype=total.aval.dtype,
         is_optional=True,
     )
-    inputs = graph.inputs_of(region.epilogue, total)
+    inputs, saves = graph.inputs_of(region.epilogue, total), region.first_reader is not None
 
-    def fused(a: jax.Array, b: jax.Array, *operands: jax.Array) -> jax.Array:
+    def fused(a: jax.Array, b: jax.Array, *operands: jax.Array) -> Any:
         if not region.epilogue:
             return multiply(product, a, b)
         body = sub_jaxpr(
@@ -72,9 +73,10 @@ def _replacement(options: Options, jaxpr: Jaxpr, graph: Graph, region: Region) -
         )
         translation = Translation(ClosedJaxpr(body, ()))
         with_epilogue = replace(product, epilogue=translation.epilogue)
-        return multiply(with_epilogue, a, b, *translation.inputs(*operands))
+        bind = multiply_and_save if saves else multiply
+        return bind(with_epilogue, a, b, *translation.inputs(*operands))
 
-    return _equations_of(fused, [*region.operands, *inputs], result, dot)
+    return _equations_of(fused, [*region.operands, *inputs], [result, *[total] * saves], dot)
 
 
 def _fp8_replacement(
@@ -83,7 +85,7 @@ def _fp8_replacement(
     def product(x: jax.Array, w: jax.Array) -> jax.Array:
         return multiply_in_fp8(x, w, region.contraction, recipe, region.total.aval, options)
 
-    return _equations_of(product, region.operands, region.total, graph.eqns[region.members[0]])
+    return _equations_of(product, region.operands, [region.total], graph.eqns[region.members[0]])
 
 
 def _ragged_replacement(options: Options, dot: Any) -> list[JaxprEqn]:
@@ -91,12 +93,14 @@ def _ragged_replacement(options: Options, dot: Any) -> list[JaxprEqn]:
     assert form is not None
     product = RaggedProduct(form, _precision_of(dot), result.aval.dtype, options)
     multiply = functools.partial(multiply_groups, product, result.aval)
-    return _equations_of(multiply, dot.invars, result, dot)
+    return _equations_of(multiply, dot.invars, [result], dot)
 
 
 def _stand_ins(graph: Graph, region: Region, eqns: list[JaxprEqn]) -> dict[int, list[JaxprEqn]]:
     graph.take(region)
-    return {**{member: [] for member in region.members}, region.members[-1]: eqns}
+    stand_ins: dict[int, list[JaxprEqn]] = {member: [] for member in region.members}
+    place = region.members[-1] if region.first_reader is None else region.first_reader
+    return stand_ins | {place: eqns + stand_ins.get(place, [graph.eqns[place]])}
 
 
 def _take(options: Options, jaxpr: Jaxpr, graph: Graph, index: int) -> dict[int, list[JaxprEqn]]:

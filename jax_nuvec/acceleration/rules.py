@@ -14,6 +14,7 @@ class Rules(NamedTuple):
     fp8: Fp8
     is_backward: bool = False
     """Whether JAX made the equations by transposing others."""
+    is_in_loop: bool = False
 
     def at(self, eqn: Any) -> "Rules":
         """For one equation, and for the jaxprs inside it."""
@@ -21,4 +22,5 @@ class Rules(NamedTuple):
         is_backward = self.is_backward or "transpose(" in names
         # Without FP8 it makes no difference, and a jaxpr need not be rewritten twice.
         matters = self.fp8 is not None and "rematted_computation" not in names
-        return self._replace(is_backward=is_backward and matters)
+        is_in_loop = self.fp8 is not None and (self.is_in_loop or eqn.primitive.name == "scan")
+        return self._replace(is_backward=is_backward and matters, is_in_loop=is_in_loop)

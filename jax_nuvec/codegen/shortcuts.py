@@ -63,6 +63,13 @@ class _Rewriter:
             operand = _loose_operand(self.steps[split[1]], lax.tanh_p)
             if operand is not None:
                 return self._times(2, self._logistic(2, operand))
+        if isinstance(step, Operation) and step.primitive.name == "one_minus_square":
+            operand = _loose_operand(self.steps[step.operands[0]], lax.tanh_p)
+            if operand is not None:
+                # A derivative then shares the logistic of the function itself.
+                rise = self._logistic(2, operand)
+                square = self._append(Operation(lax.mul_p, (rise, rise), (), _F32))
+                return self._times(4, self._append(Operation(lax.sub_p, (rise, square), (), _F32)))
         return self._append(step)
 
 

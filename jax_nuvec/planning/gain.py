@@ -43,10 +43,9 @@ def _xla_us(problem: Problem, device: Device) -> float:
     return time
 
 
-def why_no_gain(plan: Plan, device: Device) -> str | None:
+def why_no_gain(problem: Problem, plan: Plan, device: Device) -> str | None:
     if device.architecture != 90:
         return f"no gain has been measured on the {device.name}"
-    problem = plan.problem.swapped if plan.choice.swapped else plan.problem
     if plan.choice.method is Method.TF32 and _is_by_a_vector(problem):
         return "XLA multiplies by a vector in true f32"
     if _xla_us(problem, device) < _MARGIN * estimate(plan, device):

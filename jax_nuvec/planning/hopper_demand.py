@@ -55,13 +55,18 @@ def _step_cycles(plan: "HopperPlan") -> tuple[float, float]:
 def _store_cycles(plan: "HopperPlan") -> float:
     result, rate = plan.problem.result, rates.Hopper
     cycles = rate.store_cycles * result.item_bytes
-    if not plan.stores_by_tma:
+    if plan.shifted_staging_bytes:
+        cycles += rate.shifted_store_cycles * (1 + 2 / result.longest_run(2))
+        cycles += rate.shifted_edge_cycles / plan.tile.n
+    elif not plan.stores_by_tma:
         cycles += rate.lane_store_cycles * (1 + 2 / result.longest_run(2))
     cycles *= 1 + rate.transposed_slowdown * (not result.is_row_major)
     cycles *= len(plan.problem.results)
-    cycles += (
-        rate.input_cycles * len(plan.problem.inputs) + rate.guard_cycles * plan.method.is_guarded
-    )
+    for matrix in plan.problem.inputs:
+        is_whole = matrix.row_stride and matrix.column_stride
+        cycles += rate.whole_input_cycles if is_whole else rate.input_cycles
+    cycles += rate.heavy_cycles * plan.problem.has_heavy_epilogue
+    cycles += rate.guard_cycles * plan.method.is_guarded
     return cycles * plan.tile.n
 
 
@@ -87,7 +92,7 @@ def hopper_demand(plan: "HopperPlan") -> Demand:
         busy_cycles=busy,
         latency_cycles=max(busy, plan.steps * latency + store) + rate.tile_latency,
         depth=plan.problem.depth * widening * rate.l2_share,
-        written=(SLAB_ROWS, plan.chunk_columns),
+        written=(SLAB_ROWS, n if plan.shifted_staging_bytes else plan.chunk_columns),
         readings=(
             Reading(plan.workspace.a, m, step_bytes, a_share, by_panels=True),
             Reading(plan.workspace.b, n, step_bytes, b_share * plan.problem.sums, by_panels=True),

@@ -64,9 +64,13 @@ class Hopper:
     # For each byte of a row of results.
     store_cycles = 2.74
     lane_store_cycles = 5.05
+    shifted_store_cycles = 3.0
+    shifted_edge_cycles = 500.0  # for a whole row
     transposed_slowdown = 0.319
     # For each column of results.
     input_cycles = 1.72
+    whole_input_cycles = 15.0
+    heavy_cycles = 12.0
     guard_cycles = 3.02
     store_share = 1.3  # of those cycles, what keeps the rest of the SM waiting
     tile_latency = 413.0

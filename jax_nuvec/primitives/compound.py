@@ -34,6 +34,10 @@ def multiply_gated(product: Product, *operands: jax.Array) -> jax.Array:
     return _bind(replace(product, has_gate=True), *operands)[0]
 
 
+def multiply_and_save(product: Product, *operands: jax.Array) -> list[jax.Array]:
+    return _bind(replace(product, saves_sums=True), *operands)
+
+
 def _in_xla(product: Product, a: jax.Array, b: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
     count, bare = 1 + product.has_gate, product.bare(a.dtype)
     sums = [multiply(bare, a, weight) for weight in (b, *inputs)[:count]]
@@ -49,7 +53,7 @@ def result_and_sums(
     is_wide_enough = product.dtype == jnp.float32 or (rounded and product.dtype == dtypes[-1])
     # A checkpoint keeps a product's results together, and a policy for lax's means the sum alone.
     if set(dtypes) <= set(FLOATS) and is_wide_enough and not product.is_optional:
-        return _bind(replace(product, saves_sums=True), *operands)
+        return multiply_and_save(product, *operands)
     return _in_xla(product, *operands)
 
 

@@ -31,7 +31,7 @@ class Decision(NamedTuple):
 
 
 class NeedsTwoKernels(Exception):
-    """For a product with a gate."""
+    """For a product with a gate, or one that saves its sums."""
 
 
 def decide(

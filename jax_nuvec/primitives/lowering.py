@@ -15,7 +15,7 @@ from jax_nuvec.planning.gain import why_no_gain
 from jax_nuvec.planning.plan import Plan
 from jax_nuvec.primitives import platforms, records
 from jax_nuvec.primitives.contraction import positions
-from jax_nuvec.primitives.decisions import Decision, decide, record_of
+from jax_nuvec.primitives.decisions import Decision, NeedsTwoKernels, decide, record_of
 from jax_nuvec.primitives.padding import padded_to, plan_for_padded
 from jax_nuvec.primitives.parameters import Precision, Product
 from jax_nuvec.primitives.records import Record
@@ -66,7 +66,10 @@ def lower_as_decided(
     emit: Callable[[], Any],
     describe: Callable[[Record], Record] = lambda record: record,
 ) -> Any:
-    if product.may_return_to_xla and (reason := why_no_gain(decision.plan, decision.task.device)):
+    problem, device, *_ = decision.task
+    if product.may_return_to_xla and (reason := why_no_gain(problem, decision.plan, device)):
+        if product.saves_sums:
+            raise NeedsTwoKernels
         return lower_through_lax(ctx, operands, product, reason)
     if records.is_recording():
         return records.emit_marker(

@@ -8,9 +8,6 @@ from jax_nuvec.runtime.custom_call import run_program
 from jax_nuvec.runtime.device import attached_device
 from jax_nuvec.runtime.program import Address, Kernel, Launch
 
-# Poison would hide from a sanitizer the reads of memory that nothing wrote.
-NO_POISON_VARIABLE = "NUVEC_NO_POISON"
-
 # Bytes of all ones are NaN in every float format, FP8's included.
 _SOURCE = """
 struct Arguments { unsigned char* to; long long size; };

@@ -8,9 +8,10 @@ from checks import ON_GPU, like
 from emulation.plugin import EVERYTHING_VARIABLE
 from fp8_checks import fp8_hardware  # noqa: F401
 
+from hardening import initcheck
 from hardening.operations import FP8_OPERATIONS, OPERATIONS, Dice, operation_of
 from hardening.plans import use_random_plans
-from hardening.poison import NO_POISON_VARIABLE, run_poisoned
+from hardening.poison import run_poisoned
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.program import Program
 
@@ -25,7 +26,9 @@ def test_a_random_problem_agrees_with_float64(seed, request, monkeypatch):
     use_random_plans(seed, monkeypatch)
     if operation_of(seed) in FP8_OPERATIONS:
         request.getfixturevalue("fp8_hardware")
-    if ON_GPU and not os.environ.get(NO_POISON_VARIABLE):
+    if os.environ.get(initcheck.VARIABLE):
+        initcheck.show_all_stores(monkeypatch)
+    elif ON_GPU:
         monkeypatch.setattr(custom_call, "run_program", run_poisoned)
     if not ON_GPU and os.environ.get(EVERYTHING_VARIABLE):
         request.getfixturevalue("emulated")

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import jax_nuvec as nv
+from hardening import initcheck
 from hardening.operations import Dice, operation_of
 from hardening.plans import use_random_plans
-from hardening.poison import NO_POISON_VARIABLE
 
 SEEDS = 1, 5, 6, 8, 10, 40, 58, 60, 65, 80, 92, 462, 562
 KINDS = {
@@ -22,7 +22,7 @@ KINDS = {
     *(f"quantize {scales}" for scales in ("tensor", "row", "1x128", "128x128")),
     *("ragged_step on wgmma", "ragged_step on mma", "fp8_step on cublaslt"),
     *(f"aligned 2-byte results, cluster {x}, resident {y}" for x, y in ((1, 1), (2, 1), (1, 2))),
-    "cublaslt 1x128 and 128x128",
+    *("shifted 2-byte results", "shifted 4-byte results", "cublaslt 1x128 and 128x128"),
     *("elementwise on elementwise", "repacks a", "with its gate"),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
@@ -51,6 +51,8 @@ def kinds_of(seed, monkeypatch):
         if record.split_k > 1:
             yield f"{record.kernel} in parts"
     for plan in plans:
+        if getattr(plan.kernel, "shifted_staging_bytes", 0):
+            yield f"shifted {plan.kernel.problem.result.item_bytes}-byte results"
         if plan.choice.kernel == "wgmma" and plan.splits == 1 and plan.problem.n % 8 == 0:
             traits = plan.problem.result.item_bytes, plan.choice.cluster, plan.choice.resident
             yield "aligned {}-byte results, cluster {}, resident {}".format(*traits)
@@ -74,17 +76,19 @@ def sanitizer_version():
 def test_the_sanitizer_finds_nothing(tool, seed):
     assert shutil.which("compute-sanitizer"), "put the CUDA toolkit's compute-sanitizer on PATH"
     sanitizer = ["compute-sanitizer", "--tool", tool, *_SANITIZER_FLAGS.split()]
-    if tool != "initcheck":  # That one must see what other kernels write.
+    assert sanitizer_version() >= (2025, 4), "earlier versions hang or exit on cuBLASLt's FP8"
+    if tool == "memcheck" and sanitizer_version() >= (2026, 2):
+        sanitizer += ["--check-tensor-ops", "yes"]
+    if tool == "synccheck":
         sanitizer += ["--kernel-name", "kns=nuvec"]
-    elif sanitizer_version() < (2025, 4):
-        pytest.skip("before 2025.4, initcheck takes what TMA stores for memory that nothing wrote")
     file = Path(__file__).with_name("test_random_problems.py")
     test = f"{file}::test_a_random_problem_agrees_with_float64[{seed}]"
     # XLA's own pool would hide where each buffer ends, and hand out memory that is written already.
-    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", NO_POISON_VARIABLE: "1"}
+    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "JAX_PLATFORMS": "cuda,cpu"}
+    settings[initcheck.VARIABLE] = "1" * (tool == "initcheck")
     run = subprocess.run(
         [*sanitizer, sys.executable, "-m", "pytest", "-q", "--harden", test],
-        env=os.environ | settings | {"JAX_PLATFORMS": "cuda,cpu"},
+        env=os.environ | settings,
         stdout=subprocess.PIPE,
         text=True,
     )
