@@ -151,7 +151,10 @@ def suites(seed: int = 0) -> dict[str, list[Case]]:
             _cube("f32", size, layout, peers=_CUBLAS)
             for size, layout in itertools.product((4096, 8192), LAYOUTS[1:])
         ],
-        "3xtf32": [_cube("3xtf32", 4096, peers=_CUBLAS)],
+        "3xtf32": [
+            _cube("3xtf32", 4096, data=data, peers=_CUBLAS)
+            for data in ("normal", "one-inf", "inf-rows", "nan-rows")
+        ],
         "f32-data": [_cube("f32", 4096, data=data, peers=_CUBLAS) for data in DISTRIBUTIONS],
         "accuracy": _accuracy(),
         "sizes": [

@@ -21,7 +21,7 @@ KEY = jax.random.key(0)
 
 @pytest.fixture(autouse=True)
 def _short_bursts(allow_fall_back, monkeypatch):
-    monkeypatch.setattr(comparison, "_FEWEST_BURST_SECONDS", 1e-4)
+    monkeypatch.setattr(comparison, "_BURST_SECONDS", 1e-4)
 
 
 def measured_with(accelerated_step, monkeypatch):
