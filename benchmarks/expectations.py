@@ -6,7 +6,7 @@ from benchmarks.case import Case
 from jax_nuvec.verification import Errors
 
 # An H100's usual rates. On a slower card, bursts of small cases last longer.
-_LAUNCH_SECONDS = 3e-6
+_LAUNCH_SECONDS = 1e-6
 _BYTES_PER_SECOND = 2.9e12
 _FLOPS_PER_SECOND = {
     "fp8": 1300e12,

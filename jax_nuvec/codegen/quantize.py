@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from jax_nuvec.codegen.arguments import Settings
 from jax_nuvec.codegen.source import make_kernel
 from jax_nuvec.planning.fp8 import Granularity, blocks_in
+from jax_nuvec.planning.problem import ceil_div
 from jax_nuvec.runtime.device import Device
-from jax_nuvec.runtime.program import Address, Clear, Field, Launch, Program
+from jax_nuvec.runtime.program import Address, Field, Launch, Program
 
 _THREADS = 256
 # In tiles: the transposed copy is written in runs of 1 KB.
@@ -46,6 +47,13 @@ def _resident_blocks(plan: QuantizePlan, *, measures: bool) -> int:
     if plan.dtype == "f32":
         return 2
     return 4 if measures or plan.granularity.spans_rows else 3
+
+
+def _clear(start: Address, words: int, device: Device) -> Launch:
+    fields = start, words
+    kernel = make_kernel("clear.cu", "nuvec_clear", device, fields, {"IS_FOLLOWED": True})
+    blocks = ceil_div(words, _THREADS)
+    return Launch(kernel, fields, blocks, _THREADS, starts_early=device.architecture >= 90)
 
 
 def quantize_program(plan: QuantizePlan, device: Device) -> Program:
@@ -89,5 +97,6 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
 
     if not is_measured:
         return Program((launch(measures=False),))
-    casting = launch(measures=False, starts_early=device.architecture >= 90)
-    return Program((Clear(Address(workspace), used), launch(measures=True), casting), used)
+    early = device.architecture >= 90
+    passes = (launch(measures=measures, starts_early=early) for measures in (True, False))
+    return Program((_clear(Address(workspace), used // 4, device), *passes), used)

@@ -30,6 +30,7 @@ from jax_nuvec.planning.problem import (
     ceil_div,
     round_up,
 )
+from jax_nuvec.planning.rates import CYCLES_PER_US, Gpu
 from jax_nuvec.planning.workspace import lay_out
 from jax_nuvec.runtime.device import Device
 
@@ -41,6 +42,8 @@ _BARRIER_BYTES = 3 * 8
 _BAND_ROWS = 2048
 # Tiles of one warpgroup measure faster when neighbouring SMs also share their rows of A.
 _SHORT_TILE_BAND = 4
+# A grid takes several rounds only if its SMs mostly wait, and each block can repay its start.
+_MOST_BUSY, _ROUND_US, _ROUND_TILES = 0.55, 15, 3.5
 _L2_BYTES = 50 << 20
 # What a consumer needs besides accumulators, fragments and held results.
 _ADDRESSING_REGISTERS = 32
@@ -65,13 +68,26 @@ class HopperPlan(KernelPlan):
         band = _SHORT_TILE_BAND if rows == WARPGROUP_ROWS else _BAND_ROWS // rows
         return Schedule.of_product(self.problem, rows, self.tile.n, band)
 
+    def _rounds(self, clusters: int) -> int:
+        """SMs get unequal shares of memory's rate. Given more blocks, the faster take more."""
+        problem, demand = self.problem, self.demand()
+        read = problem.bytes_of(problem.a) + problem.bytes_of(problem.b)
+        written = problem.bytes_of(problem.result)
+        memory_us = (read + written) / Gpu.memory_bytes_per_us
+        busy_us = demand.tiles / self.device.multiprocessors * demand.busy_cycles / CYCLES_PER_US
+        if problem.groups or read < written or busy_us > _MOST_BUSY * memory_us:
+            return 1
+        most = min(memory_us / _ROUND_US, self.schedule.total / clusters / _ROUND_TILES)
+        return 4 if most >= 4 else 2 if most >= 2 else 1
+
     @cached_property
     def blocks(self) -> int:
         """Equal shares finish no later than a full grid, and draw less power."""
         clusters = self.device.multiprocessors * self.choice.resident // self.choice.cluster
-        if self.problem.groups or self.choice.resident > 1:
+        rounds = self._rounds(clusters)
+        if self.problem.groups or (self.choice.resident > 1 and rounds == 1):
             return min(clusters, self.schedule.total) * self.choice.cluster
-        waves = ceil_div(self.schedule.total, clusters)
+        waves = ceil_div(self.schedule.total, clusters * rounds)
         return ceil_div(self.schedule.total, waves) * self.choice.cluster
 
     @property
@@ -227,6 +243,8 @@ class HopperPlan(KernelPlan):
         spare = self.spare_registers - 8 * (not self.stores_by_tma)
         spare -= 4 + max(4, sum(map(self._input_registers, self.problem.inputs)))
         spare -= _HEAVY_EPILOGUE_REGISTERS * self.problem.has_heavy_epilogue
+        # Lanes need a few steps of the main loop to store them in.
+        spare *= self.stores_by_tma or self.steps > 3
         return max(0, min(self.tile.n // self.chunk_columns, spare // (self.chunk_bytes // 128)))
 
     def demand(self) -> Demand:
