@@ -180,11 +180,32 @@ def test_an_activation_is_folded_though_the_backward_pass_reads_its_steps(rng):
 def test_two_products_that_save_their_totals_stay_in_order(rng):
     def fn(x, w):
         first, second = x @ w, w @ x
-        rising = jnp.exp(second)
-        return jnp.tanh(first), rising * first, rising.sum() + second.sum()
+        curved = jnp.tanh(first), jnp.tanh(second + first)
+        return curved, first.sum() + second.sum()
 
     check_jaxpr(jax.make_jaxpr(jax.jit(nv.accelerate(fn)))(*(args := square(rng, 2))).jaxpr)
     assert_all_taken(nv.accelerate(fn), fn, *args)
+
+
+def test_a_total_that_is_read_twice_stays_linear_known_and_unmapped(rng):
+    x, w = square(rng, 2)
+
+    @jax.custom_jvp
+    def scaled(x, scale):
+        return x @ w
+
+    scaled.defjvp(lambda primals, tangents: (y := primals[0] @ w, jnp.tanh(y) * tangents[1]))
+
+    def results(wrap):
+        twice = jax.linear_transpose(wrap(lambda x: (y := x @ w, y * 2)), x)((x, w))
+        slope = jax.grad(lambda scale: (jax.checkpoint(wrap(scaled))(x, scale) ** 2).sum())(w)
+        layer = wrap(lambda x, bias: (y := x @ w, jnp.tanh(y + bias)))
+        return twice, slope, jax.vmap(layer, (None, 0), (None, 0))(x, w)
+
+    for ours, plain in zip(
+        *(jax.tree.leaves(results(x)) for x in (nv.accelerate, jax.jit)), strict=True
+    ):
+        np.testing.assert_allclose(ours, plain, rtol=1e-4, atol=1e-5)
 
 
 def test_a_cast_that_one_product_reads_through_is_not_taken_by_the_next(rng):
@@ -208,7 +229,8 @@ MATRIX, ROW = like(256, 256, dtype=bf16), like(256, dtype=bf16)
         (lambda x, b: jax.nn.sigmoid(x @ x) * (x @ x.T), [(), ("logistic", "mul")]),
         # The first value is needed as well.
         (lambda x, b: ((y := x @ x + b), jnp.exp(y)), [("add",)]),
-        (lambda x, b: ((y := x @ x), y + b), [("add",)]),
+        (lambda x, b: ((y := x @ x), y + b), [()]),
+        (lambda x, b: ((y := x @ x), jax.nn.relu(y + b)), [("add", "max")]),
         (lambda x, b: ((y := x @ x), jnp.exp(y) + y.sum(0)), [()]),
         # XLA fuses these into what reads them, or would have more bytes to read.
         (lambda x, b: jax.nn.softmax(x @ x * 0.125), [()]),

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
+from jax_nuvec.codegen.formula import TRANSCENDENTALS
 from jax_nuvec.primitives.contraction import Contraction, Labels
 from jax_nuvec.primitives.translation import FLOATS, MOST_INPUTS, MOST_STEPS, obstacle
 
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "pvary", "convert_element_type"}
+_CURVES = {*TRANSCENDENTALS, "max", "min"}
 # XLA cannot fuse element-wise work into what these read.
 _READS_FROM_MEMORY = {"dot_general", "ragged_dot_general", "scan", "while", "cond"}
 # The tensor cores wait while a kernel reads these.
@@ -35,6 +37,11 @@ class Region(NamedTuple):
 
 def _is_whole(atom: Any, total: Any) -> bool:
     return atom.aval.shape == total.aval.shape and isinstance(atom, Var)
+
+
+def _is_curved(eqn: Any) -> bool:
+    body = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+    return any(map(_is_curved, body.eqns)) if body else eqn.primitive.name in _CURVES
 
 
 class Graph:
@@ -115,6 +122,13 @@ class Graph:
                 chain.append(index)
         return chain[::-1]
 
+    def _activates(self, chain: Sequence[int], total: Any) -> bool:
+        """Whether it is a bias at most, and then a curve. JAX never has to transpose such a chain."""
+        if self.eqns[chain[0]].primitive is lax.add_p:
+            total, chain = self.eqns[chain[0]].outvars[0], chain[1:]
+        is_curved = any(_is_curved(self.eqns[index]) for index in chain)
+        return is_curved and not self.inputs_of(self._with_feeders(chain, total), total)
+
     def _exists_before(self, var: Var, place: int) -> bool:
         if (index := self._writer_of(var)) is None:
             return True
@@ -126,7 +140,7 @@ class Graph:
         """As for an activation, whose steps a backward pass reads. XLA makes them again there."""
         total = plain.total
         chain = self._chain_to_stored(total)
-        if not chain or chain[0] != min(self._readers[total]):
+        if not chain or chain[0] != min(self._readers[total]) or not self._activates(chain, total):
             return None
         epilogue = self._with_feeders(chain, total)
         is_ready = all(self._exists_before(x, chain[0]) for x in self.inputs_of(epilogue, total))

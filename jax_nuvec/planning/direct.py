@@ -96,11 +96,16 @@ class DirectPlan(KernelPlan):
         down, across, *_ = self.schedule
         return min(down, max(1, tiles / across)), min(across, tiles)
 
+    @property
+    def _loads(self) -> list[float]:
+        """Of A and of B, by a thread in one pass."""
+        return [x * self.tile.k / run for x, run in zip(self.tile[:2], self.runs, strict=True)]
+
     def _pass_cycles(self) -> float:
         """For one warp."""
         (m, n, k), problem, rate = self.tile, self.problem, rates.Direct
         in_warp = self._spanned(32 / self._k_lanes_in_warp)
-        loads = [lines * k / run for lines, run in zip((m, n), self.runs, strict=True)]
+        loads = self._loads
         touched = map(self._lines_per_load, (problem.a, problem.b), (m, n), self.runs, in_warp)
         l1 = rate.line_cycles * sum(map(math.prod, zip(loads, touched, strict=True)))
         arithmetic = m * n * k + (m + n) * k * (problem.a.item_bytes == 2)
@@ -117,7 +122,7 @@ class DirectPlan(KernelPlan):
         lines = max(1, tiles / across * min(row_lines, lines_apart))
         stores = m * n / result.longest_run(n)
         each_store = rate.store_cycles + rate.store_line_cycles * lines
-        each_store += rate.gapped_store_cycles * (stores > m)
+        each_store += (rate.gapped_store_cycles + rate.gapped_line_cycles * lines) * (stores > m)
         each_sum = rate.shuffle_cycles * math.log2(self.choice.k_lanes)
         each_sum += rate.input_cycles * len(self.problem.inputs)
         return m * n * each_sum + stores * each_store * len(self.problem.results)
@@ -128,6 +133,8 @@ class DirectPlan(KernelPlan):
         warp_cycles = self.passes * self._pass_cycles() + self._ending_cycles() + rate.setup_cycles
         shared_sums = m * n * (k_lanes // self._k_lanes_in_warp - 1)
         waits = self.passes * rate.pass_latency + shared_sums * rate.barrier_latency
+        waits += rate.reduction_latency * (shared_sums > 0) + rate.code_latency * m * n * k
+        waits += rate.load_latency * self.passes * sum(self._loads)
         tiles = min(THREADS / k_lanes, self.schedule.total)
         down, across = self._spanned(tiles)
         step_bytes = k_lanes * k * problem.a.item_bytes

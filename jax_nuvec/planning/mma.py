@@ -150,7 +150,10 @@ class MmaPlan(KernelPlan):
         fetches = slices * (rows + columns) / 16 * (rate.fetch_cycles + conversions)
         sides = zip(self._loads, self.piece_bytes, strict=True)
         loads = sum(
-            count * (rate.register_load_cycles if piece == 2 else rate.load_cycles)
+            count
+            * {2: rate.register_load_cycles, 16: rate.load_cycles}.get(
+                piece, rate.narrow_load_cycles
+            )
             for count, piece in sides
         )
         warp_step = max(tensor, fetches + loads) + rate.overlap_loss * min(tensor, fetches + loads)
@@ -166,7 +169,12 @@ class MmaPlan(KernelPlan):
         store += rows * columns / 32 * rate.input_cycles * len(problem.inputs)
         waits = rates.Gpu.load_latency / (self.stages - 1)
         lone_step = max(warp_step * rate.lone_slowdown, waits) + rate.step_latency
+        lone_step += rate.register_load_latency * (2 in self.piece_bytes)
         prologue = loads * (self.stages - 1) + rate.setup_cycles
+        shares = [
+            {2: rate.register_l2_share, 16: 1}.get(x, rate.narrow_l2_share)
+            for x in self.piece_bytes
+        ]
         return Demand(
             start_us=rate.start_us,
             tiles=expected_tiles(problem, m, n),
@@ -178,8 +186,8 @@ class MmaPlan(KernelPlan):
             depth=problem.depth * rate.l2_share,
             written=(SLAB_ROWS, self.chunk_columns),
             readings=(
-                Reading(self.workspace.a, m, row_bytes),
-                Reading(self.workspace.b, n, row_bytes),
+                Reading(self.workspace.a, m, row_bytes, shares[0]),
+                Reading(self.workspace.b, n, row_bytes, shares[1]),
             ),
         )
 

@@ -28,25 +28,25 @@ class Gpu:
 class Passes:
     """The kernels around the product."""
 
-    repack_us = 0.964
-    repack_bytes_per_us = 3.38e6
-    repack_row_values = 8.76  # what a row costs on top of its values
-    split_us = 1.61
-    split_bytes_per_us = 2.88e6
-    column_split_slowdown = 0.368
-    unaligned_split_slowdown = 0.135
-    split_line_values = 361.0  # what a line costs on top of its values
-    second_operand_us = 0.295
-    repair_us = 2.64
-    reduce_us = 0.587
-    reduce_doubling_us = 0.0535  # for each doubling of the parts
-    reduce_bytes_per_us = 2.05e6
+    repack_us = 1.24
+    repack_bytes_per_us = 2.88e6
+    repack_row_values = 6.96  # what a row costs on top of its values
+    split_us = 1.02
+    split_bytes_per_us = 2.52e6
+    column_split_slowdown = 0.59
+    unaligned_split_slowdown = 0.0716
+    split_line_values = 462.0  # what a line costs on top of its values
+    second_operand_us = 0.359
+    repair_us = 1.36
+    reduce_us = 0.683
+    reduce_doubling_us = 0.0998  # for each doubling of the parts
+    reduce_bytes_per_us = 2.18e6
 
 
 class Hopper:
-    start_us = 2.64
+    start_us = 2.44
     cluster_us = 0.084
-    tf32x3_slowdown = 0.826
+    tf32x3_slowdown = 0.852
     f16x3_slowdown = 0.779
     fill_bytes_per_cycle = 83.6
     overlap_loss = 0.00876
@@ -59,21 +59,21 @@ class Hopper:
     step_cycles = 22.4
     step_latency = 13.8
     register_latency = 45.3
-    split_cycles = 228.0
-    split_latency = 308.0
+    split_cycles = 264.0
+    split_latency = 291.0
     # For each byte of a row of results.
-    store_cycles = 2.74
-    lane_store_cycles = 5.05
-    shifted_store_cycles = 3.0
-    shifted_edge_cycles = 500.0  # for a whole row
-    transposed_slowdown = 0.319
+    store_cycles = 2.11
+    lane_store_cycles = 3.37
+    shifted_store_cycles = 2.75
+    shifted_edge_cycles = 723.0  # for a whole row
+    transposed_slowdown = 0.777
     # For each column of results.
-    input_cycles = 1.72
-    whole_input_cycles = 15.0
-    heavy_cycles = 12.0
-    guard_cycles = 3.02
+    input_cycles = 2.28
+    whole_input_cycles = 19.4
+    heavy_cycles = 9.11
+    guard_cycles = 1.68
     store_share = 1.3  # of those cycles, what keeps the rest of the SM waiting
-    tile_latency = 413.0
+    tile_latency = 278.0
     # What reading B costs beside reading A: when two blocks share it, and when neighbours read it.
     multicast_share = 0.229
     neighbour_share = 0.493
@@ -83,45 +83,54 @@ class Hopper:
 
 
 class Mma:
-    start_us = 1.94
+    start_us = 1.41
     # For each instruction of a warp.
     mma_cycles = 3.12
     fetch_cycles = 19.1
-    split_cycles = 28.1
-    round_cycles = 8.84
+    split_cycles = 29.4
+    round_cycles = 14.9
     load_cycles = 10.1
-    register_load_cycles = 16.1
+    narrow_load_cycles = 10.7
+    register_load_cycles = 21.7
     overlap_loss = 0.223
     two_stage_slowdown = 1.08  # all of a stage's loads must then start at once
     # For each result of a thread.
-    store_cycles = 16.3
-    run_cycles = 11.5
-    input_cycles = 3.26
-    lone_slowdown = 1.04
-    step_latency = 14.0
-    setup_cycles = 53.7
-    tile_latency = 27.7
+    store_cycles = 12.9
+    run_cycles = 23.7
+    input_cycles = 4.53
+    lone_slowdown = 1.13
+    step_latency = 5.4
+    register_load_latency = 286.0
+    setup_cycles = 46.1
+    tile_latency = 13.5
     l2_share = 0.466
+    # What narrow loads ask of L2, beside those of 16 bytes.
+    narrow_l2_share = 1.73
+    register_l2_share = 0.541
 
 
 class Direct:
-    start_us = 1.41
+    start_us = 1.02
     # For each instruction of a warp.
-    line_cycles = 0.162
-    fma_cycles = 0.249
-    load_cycles = 0.913
-    shuffle_cycles = 0.819
-    input_cycles = 1.0
-    store_cycles = 0.0979
-    store_line_cycles = 1.73
-    gapped_store_cycles = 2.26
-    pass_cycles = 5.03
-    setup_cycles = 0.484
-    overlap_loss = 1.43
-    block_cycles = 8.49
-    residency = 1.2  # the compiler needs fewer registers than estimated
-    lone_slowdown = 6.97
-    pass_latency = 527.0
-    barrier_latency = 0.403  # for each sum that passes through shared memory
-    tile_latency = 11.0
-    l2_share = 0.706
+    line_cycles = 0.182
+    fma_cycles = 0.315
+    load_cycles = 0.63
+    shuffle_cycles = 0.838
+    input_cycles = 1.37
+    store_cycles = 0.0687
+    store_line_cycles = 0.612
+    gapped_store_cycles = 1.87
+    gapped_line_cycles = 1.25
+    pass_cycles = 14.4
+    setup_cycles = 0.247
+    overlap_loss = 1.56
+    block_cycles = 3.37
+    residency = 0.979  # the compiler needs fewer registers than estimated
+    lone_slowdown = 6.03
+    pass_latency = 38.4
+    load_latency = 12.0  # for each load of a thread
+    code_latency = 3.85  # for each multiply-add of the loop, whose code starts cold
+    reduction_latency = 177.0
+    barrier_latency = 0.499  # for each sum that passes through shared memory
+    tile_latency = 5.68
+    l2_share = 0.672

@@ -79,8 +79,12 @@ def _batch(
     if all(axis is None for axis in axes):
         results = compound_p.bind(*operands, product=product)
         return results, [None] * len(results)
+    apart = functools.partial(_apart, product=product)
+    if all(axis is None for axis in axes[:count]):
+        mapped = [0, *[None] * (count - 1) * product.saves_sums]
+        return jax.vmap(apart, tuple(axes), mapped)(*operands), mapped
     if axes[0] is axes[1] is None or axes[1] != axes[count - 1]:
-        results = jax.vmap(functools.partial(_apart, product=product), tuple(axes))(*operands)
+        results = jax.vmap(apart, tuple(axes))(*operands)
     else:
         inputs = map(to_front, operands[count:], axes[count:])
         results = _bind(mapped_product(product, axis_data, axes), *operands[:count], *inputs)
