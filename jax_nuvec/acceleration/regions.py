@@ -123,7 +123,7 @@ class Graph:
         return chain[::-1]
 
     def _activates(self, chain: Sequence[int], total: Any) -> bool:
-        """Whether it is a bias at most, and then a curve. JAX never has to transpose such a chain."""
+        """Whether it is a bias at most and then a curve, which JAX never has to transpose."""
         if self.eqns[chain[0]].primitive is lax.add_p:
             total, chain = self.eqns[chain[0]].outvars[0], chain[1:]
         is_curved = any(_is_curved(self.eqns[index]) for index in chain)
