@@ -196,7 +196,13 @@ class SlabStore {
   template <int INDEX = 0>
   void stage_held(u32 buffer) const {
     if (INDEX + 1 >= HELD_CHUNKS || held_count_ == HELD_CHUNKS - INDEX) {
-      stage(held_[INDEX], buffer);
+      Chunk chunk = held_[INDEX];
+      // Or the compiler unpacks the halves before the main loop, into twice the registers.
+      if constexpr (SHIFTS_ROWS) {
+#pragma unroll
+        for (u32& word : chunk.words) asm volatile("" : "+r"(word));
+      }
+      stage(chunk, buffer);
       // Keeps the branches apart, or the compiler merges them behind a computed index.
       asm volatile("// chunk %0" ::"n"(INDEX) : "memory");
     } else if constexpr (INDEX + 1 < HELD_CHUNKS) {

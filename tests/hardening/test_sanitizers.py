@@ -11,7 +11,7 @@ import pytest
 
 import jax_nuvec as nv
 from hardening import initcheck
-from hardening.operations import Dice, operation_of
+from hardening.operations import Dice, operation_of, ragged_step
 from hardening.plans import use_random_plans
 
 SEEDS = 1, 5, 6, 8, 10, 40, 58, 60, 65, 80, 92, 137, 462, 562
@@ -29,6 +29,24 @@ KINDS = {
 _SANITIZER_FLAGS = (
     "--report-api-errors no --launch-timeout 0 --show-backtrace device --print-limit 20"
 )
+# Flags and XLA's allocator. Its own pool hands out memory that is written already, and only
+# CUDA's asynchronous one shows where each buffer ends.
+_TOOLS = {
+    "memcheck": ("--track-stream-ordered-races no", "cuda_async"),
+    "initcheck": ("", "platform"),
+    "synccheck": ("--kernel-name kns=nuvec", "platform"),
+}
+_PLANTED = """
+import sys, jax
+from jax_nuvec.runtime import custom_call, device
+from jax_nuvec.runtime.program import Address, Kernel, Launch, Program
+
+source = f'extern "C" __global__ void planted(int* to) {{ {sys.argv[1]}; }}'
+kernel = Kernel("planted", source, device.attached_device().architecture)
+program = Program((Launch(kernel, (Address(0),), blocks=1, threads=1),))
+result = jax.ShapeDtypeStruct((256,), "int32")
+jax.jit(lambda: custom_call.run_program("nuvec_gemm", program, [], result))().block_until_ready()
+"""
 
 
 class ExplainedError(Exception):
@@ -69,30 +87,49 @@ def sanitizer_version():
     return tuple(map(int, re.search(r"Version (\d+)\.(\d+)", text).groups()))
 
 
-@pytest.mark.gpu
-@pytest.mark.hardening
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck"])
-def test_the_sanitizer_finds_nothing(tool, seed):
+def sanitized(tool, *arguments, checks_tma=False):
+    """Runs Python with these arguments."""
     assert shutil.which("compute-sanitizer"), "put the CUDA toolkit's compute-sanitizer on PATH"
-    sanitizer = ["compute-sanitizer", "--tool", tool, *_SANITIZER_FLAGS.split()]
     assert sanitizer_version() >= (2025, 4), "earlier versions hang or exit on cuBLASLt's FP8"
-    if tool == "memcheck" and sanitizer_version() >= (2026, 2):
-        sanitizer += ["--check-tensor-ops", "yes"]
-    if tool == "synccheck":
-        sanitizer += ["--kernel-name", "kns=nuvec"]
-    file = Path(__file__).with_name("test_random_problems.py")
-    test = f"{file}::test_a_random_problem_agrees_with_float64[{seed}]"
-    # XLA's own pool would hide where each buffer ends, and hand out memory that is written already.
-    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "JAX_PLATFORMS": "cuda,cpu"}
+    flags, allocator = _TOOLS[tool]
+    if checks_tma and tool == "memcheck" and sanitizer_version() >= (2026, 2):
+        flags += " --check-tensor-ops yes"
+    settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": allocator, "JAX_PLATFORMS": "cuda,cpu"}
     settings[initcheck.VARIABLE] = "1" * (tool == "initcheck")
+    sanitizer = f"compute-sanitizer --tool {tool} {_SANITIZER_FLAGS} {flags}".split()
     run = subprocess.run(
-        [*sanitizer, sys.executable, "-m", "pytest", "-q", "--harden", test],
+        [*sanitizer, sys.executable, *arguments],
         env=os.environ | settings,
         stdout=subprocess.PIPE,
         text=True,
     )
     print(run.stdout)
+    return run
+
+
+@pytest.mark.gpu
+@pytest.mark.hardening
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("tool", _TOOLS)
+def test_the_sanitizer_finds_nothing(tool, seed):
+    file = Path(__file__).with_name("test_random_problems.py")
+    test = f"{file}::test_a_random_problem_agrees_with_float64[{seed}]"
+    # The optional check of TMA refuses the overlapping axes of a ragged K's tensor maps.
+    checks_tma = operation_of(seed) is not ragged_step
+    run = sanitized(tool, "-m", "pytest", "-q", "--harden", test, checks_tma=checks_tma)
     assert run.returncode == 0
     assert "1 passed" in run.stdout
     assert "ERROR SUMMARY: 0 errors" in run.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.hardening
+@pytest.mark.parametrize(
+    ("tool", "statement", "report"),
+    [
+        ("memcheck", "to[256] = 1", "Invalid __global__ write"),
+        ("initcheck", "to[0] = to[1]", "Uninitialized __global__ memory read"),
+    ],
+)
+def test_the_sanitizer_finds_a_planted_fault(tool, statement, report):
+    assert report in sanitized(tool, "-c", _PLANTED, statement).stdout
