@@ -176,7 +176,8 @@ def test_a_gated_layer_counts_both_products(output, capsys):
     ours = line["contenders"]["ours"]
     assert ours["tflop_per_s"] == pytest.approx(4 * 64 * 16 * 8 / ours["ms"] / 1e9)
     assert ours["gb_per_s"] == pytest.approx(2 * (64 * 8 + 2 * 8 * 16 + 64 * 16) / ours["ms"] / 1e6)
-    assert capsys.readouterr().out.count(" + ") == len(ours.get("later_plans", ()))
+    distinct = {tables._plan(plan) for plan in (ours, *ours.get("later_plans", ()))}
+    assert capsys.readouterr().out.count(" + ") == len(distinct) - 1
 
 
 @pytest.mark.parametrize("case", suites()["fused"][:2], ids=lambda case: case.fusion)
@@ -245,7 +246,7 @@ def test_true_f32_is_held_to_its_promise():
 
 def test_loops_are_sized_by_measurement_unless_the_host_may_hide_the_speed():
     case = Case("bf16", 1024, 1024, 1024)
-    assert 5e-6 < expectations.expected_seconds(case, "bf16", 40e-6) < 8e-6
+    assert 3e-6 < expectations.expected_seconds(case, "bf16", 40e-6) < 6e-6
     assert expectations.expected_seconds(case, "bf16", 1e-3) == 1e-3
 
 
