@@ -5,6 +5,7 @@ fall-back to XLA is an error unless the test allows it.
 """
 
 import os
+import zlib
 
 # Before JAX starts: workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -38,6 +39,22 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
     parser.addoption("--harden", action="store_true", help="run the long tests, at full length")
+    parser.addoption("--sample", action="store_true", help="run about a third of a test's cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample"):
+        return
+    seen, kept, dropped = set(), [], []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        # A stride could follow one parameter's values. Each compiled case is another kernel.
+        is_drawn = zlib.crc32(item.nodeid.encode()) % 3 == 0
+        is_kept = test not in seen or is_drawn or item.path.stem == "test_compilation"
+        (kept if is_kept else dropped).append(item)
+        seen.add(test)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):
