@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jax_nuvec as nv
@@ -17,6 +18,11 @@ DTYPES = f16, bf16, f32
 # Of a sum's error, as fractions of the sum of its terms' sizes.
 F32_SUM = 2.0**-18
 TF32_SUM = 2.0**-10
+
+
+def import_nnx():
+    """Skips where NNX does not import: it uses JAX's private names, so a new JAX can break it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def normal(rng, shape, dtype=f32):
@@ -51,6 +57,18 @@ def assert_close(actual, expected, magnitude, tolerance=F32_SUM):
             f"{len(wrong)} of {actual.size} elements are wrong; at {first}, {actual[first]} is not"
             f" within {bound[first]:.3g} of {expected[first]}"
         )
+
+
+def assert_trees_close(actual, expected):
+    """Both sides round in f32, so each element may be off by a little of its array's largest."""
+
+    def compare(actual, expected):
+        if jnp.issubdtype(expected.dtype, jax.dtypes.prng_key):
+            actual, expected = map(jax.random.key_data, (actual, expected))
+        bound = 2.0**-16 * max(np.abs(expected).max(), 1e-2)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, strict=True)
+
+    jax.tree.map(compare, actual, expected)
 
 
 def assert_product(actual, a, b, tolerance=F32_SUM):

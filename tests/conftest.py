@@ -35,6 +35,9 @@ simulation.install()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# Each compiled case is another kernel, and NNX may import on no other JAX that CI runs.
+_NEVER_SAMPLED = "test_compilation", "test_nnx"
+
 
 def pytest_addoption(parser):
     parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
@@ -48,9 +51,9 @@ def pytest_collection_modifyitems(config, items):
     seen, kept, dropped = set(), [], []
     for item in items:
         test = item.nodeid.partition("[")[0]
-        # A stride could follow one parameter's values. Each compiled case is another kernel.
+        # A stride could follow one parameter's values.
         is_drawn = zlib.crc32(item.nodeid.encode()) % 3 == 0
-        is_kept = test not in seen or is_drawn or item.path.stem == "test_compilation"
+        is_kept = test not in seen or is_drawn or item.path.stem in _NEVER_SAMPLED
         (kept if is_kept else dropped).append(item)
         seen.add(test)
     config.hook.pytest_deselected(items=dropped)
@@ -76,6 +79,12 @@ def _default_options(request, monkeypatch, tmp_path):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def true_f32():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture

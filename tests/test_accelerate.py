@@ -18,11 +18,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_nuvec as nv
 
-
-@pytest.fixture(autouse=True)
-def _true_f32():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("true_f32")
 
 
 def square(rng, count, size=12):

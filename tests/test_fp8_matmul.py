@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import bf16, f16, f32, like
-from flax import nnx
+from checks import bf16, f16, f32, import_nnx, like
 from fp8_checks import (
     RECIPES,
     assert_scaled_product,
@@ -184,20 +183,28 @@ def test_checkpoint_policies_save_fp8_products(name):
     assert (products(policy), products(nv.checkpoint_policy(policy))) == (4, 3)
 
 
-def test_flax_hooks(rng):
+def assert_hook_works(rng, model):
     x, w, cotangent = draw(rng, 5, 20, 24)
     hook = functools.partial(nv.fp8.dot_general, recipe="row")
-    dense = nn.Dense(20, use_bias=False, dot_general=hook)
+    hooked = functools.partial(model, use_bias=False, dot_general=hook)
+    actual = jax.jit(functools.partial(step, hooked))(x, w, cotangent)
+    assert_step(actual, "row", x, w, cotangent)
 
-    def with_nnx(x, w):
-        linear = nnx.Linear(
-            24, 20, use_bias=False, dot_general=hook, kernel_init=lambda *_: w, rngs=nnx.Rngs(0)
-        )
-        return linear(x)
 
-    for model in with_nnx, lambda x, w: dense.apply({"params": {"kernel": w}}, x):
-        actual = jax.jit(functools.partial(step, model))(x, w, cotangent)
-        assert_step(actual, "row", x, w, cotangent)
+def test_flax_linen_hook(rng):
+    def model(x, w, **options):
+        return nn.Dense(20, **options).apply({"params": {"kernel": w}}, x)
+
+    assert_hook_works(rng, model)
+
+
+def test_flax_nnx_hook(rng):
+    nnx = import_nnx()
+
+    def model(x, w, **options):
+        return nnx.Linear(24, 20, kernel_init=lambda *_: w, rngs=nnx.Rngs(0), **options)(x)
+
+    assert_hook_works(rng, model)
 
 
 @pytest.mark.gpu
