@@ -72,5 +72,5 @@ def elementwise_program(
     kernel = make_kernel(
         "elementwise.cu", "nuvec_elementwise", device, fields, settings, function=source
     )
-    starts_early = device.architecture >= 90
+    starts_early = device.starts_kernels_early
     return Program((Launch(kernel, fields, plan.blocks, THREADS, starts_early=starts_early),))

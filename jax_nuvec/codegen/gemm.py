@@ -45,5 +45,5 @@ def gemm_program(plan: Plan, device: Device) -> Program:
         steps.append(repair(plan, device))
     if plan.splits > 1:
         steps.append(add_partials(plan, device))
-    ordered = (replace(step, starts_early=device.architecture >= 90) for step in steps)
+    ordered = (replace(step, starts_early=device.starts_kernels_early) for step in steps)
     return Program(tuple(ordered), workspace.size)

@@ -53,7 +53,7 @@ def _clear(start: Address, words: int, device: Device) -> Launch:
     fields = start, words
     kernel = make_kernel("clear.cu", "nuvec_clear", device, fields, {"IS_FOLLOWED": True})
     blocks = ceil_div(words, _THREADS)
-    return Launch(kernel, fields, blocks, _THREADS, starts_early=device.architecture >= 90)
+    return Launch(kernel, fields, blocks, _THREADS, starts_early=device.starts_kernels_early)
 
 
 def quantize_program(plan: QuantizePlan, device: Device) -> Program:
@@ -97,6 +97,6 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
 
     if not is_measured:
         return Program((launch(measures=False),))
-    early = device.architecture >= 90
+    early = device.starts_kernels_early
     passes = (launch(measures=measures, starts_early=early) for measures in (True, False))
     return Program((_clear(Address(workspace), used // 4, device), *passes), used)

@@ -31,7 +31,7 @@ def _launch(
     # A setting would be an int, which is too narrow.
     length = f"constexpr i64 LENGTH = {step.length};"
     kernel = make_kernel("row_sum.cu", name, device, fields, settings, length=length)
-    starts_early = device.architecture >= 90
+    starts_early = device.starts_kernels_early
     return Launch(
         kernel, fields, step.blocks, step.threads, step.shared_bytes, starts_early=starts_early
     )

@@ -16,6 +16,11 @@ class Device:
     runs_on: int | None = None
     """The architecture to compile for, if another card stands in for this one."""
 
+    @property
+    def starts_kernels_early(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.architecture >= 90
+
     def blocks_that_fit(self, shared_bytes: int) -> int:
         """On one SM, which keeps 1 KB of its shared memory for each block."""
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)
