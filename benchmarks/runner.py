@@ -49,7 +49,10 @@ def _get_ready(trials: Sequence[Trial], settings: Settings, tunings: Path) -> No
         # The single calls go first, so that the loops find XLA's autotuning done.
         _take_step(Trial.compile, trials, tunings, pool.map)
         _take_step(Trial.run_once, trials, tunings)
-        _take_step(Trial.check_and_compile_loop, trials, tunings, pool.map)
+        _take_step(Trial.check, trials, tunings, pool.map)
+        _take_step(Trial.compile_loop, trials, tunings, pool.map)
+        _take_step(Trial.resize_short_loop, trials, tunings)
+        _take_step(Trial.compile_loop, trials, tunings, pool.map)
 
 
 def run_cases(cases: Sequence[tuple[str, Case]], settings: Settings) -> Iterator[dict[str, Any]]:

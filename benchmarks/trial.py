@@ -20,6 +20,7 @@ from jax_nuvec import timing
 from jax_nuvec.machine import on_gpu
 
 _LONGEST_MESSAGE = 500
+_LARGEST_OVERESTIMATE = 1.25
 _PLAN_FIELDS = "kernel", "method", "tile", "split_k", "workspace_bytes", "notes", "reason"
 
 
@@ -107,22 +108,25 @@ class Trial:
         call = entry.contender.bind(self._operands)
         entry.result = call()
         entry.contender.wait(entry.result)
-        if not self.case.is_timed:
-            return
-        seconds = timing.queued_seconds(call, entry.contender.wait)
+        if self.case.is_timed:
+            self._size_loop(entry, timing.queued_seconds(call, entry.contender.wait))
+
+    def _size_loop(self, entry: Entry, seconds: float) -> None:
         if on_gpu():
             seconds = expectations.expected_seconds(self.case, entry.arithmetic, seconds)
             entry.set_count = timing.sets_needed(self.case.bytes_moved, seconds)
-        entry.expected_seconds = seconds
+        entry.expected_seconds, entry.burst_over = seconds, None
 
-    def check_and_compile_loop(self, entry: Entry) -> None:
+    def check(self, entry: Entry) -> None:
         errors = self._reference.errors(entry.contender.to_host(entry.result))
         entry.result, entry.findings["errors"] = None, errors._asdict()
         is_our_kernel = entry.findings.get("reason") is None
         # A wrong result fails the run, yet is still timed.
         if entry.variant and (breach := expectations.breach(self.case, errors, is_our_kernel)):
             entry.findings["breach"] = breach
-        if not self.case.is_timed:
+
+    def compile_loop(self, entry: Entry) -> None:
+        if entry.burst_over or not self.case.is_timed:
             return
         if entry.expected_seconds > 2 * timing.BURST_SECONDS:
             call, wait = entry.contender.bind(self._operands), entry.contender.wait
@@ -130,6 +134,16 @@ class Trial:
         else:
             sets_like = [self._operands] * entry.set_count
             entry.burst_over = entry.contender.compile_loop(sets_like, entry.expected_seconds)
+
+    def resize_short_loop(self, entry: Entry) -> None:
+        """A single call's time includes the host's. A loop sized by that may be too short, which
+        adds to its overhead and lets the GPU keep a higher clock."""
+        if not (entry.burst_over and on_gpu()):
+            return
+        seconds = entry.burst_over([self._operands] * entry.set_count)()
+        expected = expectations.expected_seconds(self.case, entry.arithmetic, seconds)
+        if entry.expected_seconds > _LARGEST_OVERESTIMATE * expected:
+            self._size_loop(entry, seconds)
 
     def time(self, rounds: int) -> None:
         """Nothing else may use the device or the host meanwhile."""

@@ -15,6 +15,7 @@ from benchmarks.case import LAYOUTS, Case
 from benchmarks.operands import DISTRIBUTIONS, drawer, reference_for
 from benchmarks.runner import Settings, run_cases
 from benchmarks.suites import DEFAULT_SUITES, suites
+from jax_nuvec import timing
 from jax_nuvec.verification import Errors, Reference
 
 QUICK = ["--rounds", "1", "--peers", "xla-plain"]
@@ -248,6 +249,26 @@ def test_loops_are_sized_by_measurement_unless_the_host_may_hide_the_speed():
     case = Case("bf16", 1024, 1024, 1024)
     assert 3e-6 < expectations.expected_seconds(case, "bf16", 40e-6) < 6e-6
     assert expectations.expected_seconds(case, "bf16", 1e-3) == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("single_call", "loops"),
+    [(1.6e-3, [(1, 1.6e-3), (3, 0.65e-3)]), (0.7e-3, [(3, 0.7e-3)]), (0.4e-3, [(4, 0.4e-3)])],
+)
+def test_a_loop_that_proves_short_is_compiled_again(single_call, loops, monkeypatch):
+    compiled = []
+
+    def compile_loop(_, sets_like, expected_seconds):
+        compiled.append((len(sets_like), expected_seconds))
+        return lambda _: lambda: 0.65e-3
+
+    monkeypatch.setattr(trial, "on_gpu", lambda: True)
+    monkeypatch.setattr(timing, "_COLD_BYTES", 1)
+    monkeypatch.setattr(timing, "queued_seconds", lambda *_: single_call)
+    monkeypatch.setattr(timing, "compile_loop", compile_loop)
+    (line,) = run_cases([("test", Case("bf16", 8, 8, 8, peers=()))], Settings(2, 1, "none"))
+    assert compiled == loops
+    assert line["contenders"]["ours"]["sets"] == loops[-1][0]
 
 
 def test_the_table_of_cases():
