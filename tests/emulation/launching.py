@@ -20,9 +20,9 @@ _BUFFER_ALIGNMENT = 256
 _GAP_BYTES = 1 << 20
 _MAX_RANK = 5
 _MAP_MARK = 0x70616D74
+_AFTER_XLA = 2  # as kAfterXla of native/machine.h
 
 # The runtime's state is global.
-_AFTER_XLA = 2  # as kAfterXla of native/machine.h
 _running = threading.Lock()
 
 

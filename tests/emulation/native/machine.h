@@ -22,10 +22,10 @@ struct Buffer {
   }
 };
 
-// launching.py packs this.
 // A value of `starts_early`: the kernel before may still be writing the operands too.
 constexpr u32 kAfterXla = 2;
 
+// launching.py packs this.
 struct Launch {
   const Kernel* kernel;
   const void* argument;
