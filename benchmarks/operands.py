@@ -43,6 +43,7 @@ DISTRIBUTIONS: dict[str, Callable[[jax.Array, jax.Array], Pair]] = {
     "heavy-tailed": lambda a, b: (_heavy_tailed(a), _heavy_tailed(b)),
     "triangular": lambda a, b: (jnp.tril(a), jnp.tril(b)),
     "badly-scaled": _badly_scaled,
+    "huge": lambda a, b: (a * 2.0**45, b * 2.0**45),
     "one-inf": lambda a, b: (a.at[..., 0, 0].set(jnp.inf), b),
     "inf-rows": functools.partial(_in_every_row, jnp.inf),
     "nan-rows": functools.partial(_in_every_row, jnp.nan),

@@ -153,7 +153,7 @@ def suites(seed: int = 0) -> dict[str, list[Case]]:
         ],
         "3xtf32": [
             _cube("3xtf32", 4096, data=data, peers=_CUBLAS)
-            for data in ("normal", "one-inf", "inf-rows", "nan-rows")
+            for data in ("normal", "one-inf", "inf-rows", "nan-rows", "huge")
         ],
         "f32-data": [_cube("f32", 4096, data=data, peers=_CUBLAS) for data in DISTRIBUTIONS],
         "accuracy": _accuracy(),

@@ -94,6 +94,8 @@ def test_ampere_and_ada_kernels(target, kind):
         make_problem("bf16", 1, 1, 2**32, "nt"),
         make_problem("bf16", 333, 555, 77, "tn"),
         make_problem("f32", 333, 555, 777, "tt"),
+        make_problem("f16", 9001, 1717, 12, "tt", c="row"),
+        make_problem("f32", 5001, 6003, 16),
     ],
 )
 def test_small_and_thin_products(target, problem):

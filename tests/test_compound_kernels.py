@@ -61,14 +61,14 @@ def random_problem(dice, kinds, multiple):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(7, 70))
+@pytest.mark.parametrize("seed", seeds(8, 80))
 def test_every_kernel_saves_its_sums(device, rng, seed):
     dice, device = random.Random(seed), replace(device, multiprocessors=2)
     kernel, method = [
         *(("wgmma", x) for x in ("native", "tf32", "3xtf32", "3xf16")),
         *(("mma", x) for x in ("native", "3xtf32")),
-        ("direct", "fma"),
-    ][seed % 7]
+        *((x, "fma") for x in ("direct", "outer")),
+    ][seed % 8]
     if kernel == "wgmma" and device.architecture < 90:
         pytest.skip("needs Hopper's plans")
     kinds = {"native": KINDS[:2], "tf32": ["tf32"], "fma": KINDS}.get(method, ["f32"])

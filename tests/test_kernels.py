@@ -85,6 +85,46 @@ def test_random_shapes_layouts_tiles_and_splits(device, rng, seed):
     assert_plan_is_right(problem, plan, device, rng)
 
 
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(x, marks=slow_to_emulate) for x in range(4, 80))]
+)
+def test_random_products_with_a_very_short_k(device, rng, seed):
+    dice = random.Random(seed)
+    problem = make_problem(
+        dice.choice(KINDS),
+        *(
+            dice.randint(1, 300),
+            dice.randint(32, 150) * dice.choice([1, 1, 2, 4]),
+            dice.randint(1, 32),
+        ),
+        dice.choice(LAYOUTS),
+        batch=dice.choice([(1,), (3,), (2, 2)]),
+        shared=dice.choice(["", "a", "b"]),
+        result=dice.choice([None, "f32", "bf16"]),
+        c=dice.choice([None, "full", "row", "column"]),
+    )
+    plans = [plan for plan in candidates(problem, device) if plan.choice.kernel == "outer"]
+    assert_plan_is_right(problem, dice.choice(plans), device, rng)
+
+
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+def test_3xtf32_tells_overflows_of_its_scale_from_infinities(h100, rng, kernel, layout):
+    problem = make_problem("f32", 20, 72, 44, layout)
+    buffers = random_buffers(rng, problem)
+    (a,), (b,) = view(buffers[0], problem, problem.a), view(buffers[1], problem, problem.b)
+    a[2] *= 2.0**110
+    a[3, 43], a[4, 0], a[4, 9] = np.inf, np.inf, -np.inf
+    # TF32 keeps no bit of this subnormal, and none of this NaN's payload.
+    b[:2, 43] = 2.0**-149, 0
+    a.view(np.uint32)[5, 7] = 0x7F800001
+    plan = plan_for(problem, h100, kernel, "3xtf32", (64, 64, 32))
+    (actual,) = run(problem, gemm_program(plan, h100), buffers)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(actual[3:6], np.einsum("mk,nk", widened(a[3:6]), widened(b)))
+    assert_product(np.delete(actual, [3, 4, 5], 0), np.delete(a, [3, 4, 5], 0), b.T)
+
+
 @slow_to_emulate
 @pytest.mark.parametrize("kind", ["bf16", "f32"])
 def test_split_k_gives_the_same_bits_every_time(device, rng, kind):
@@ -115,6 +155,10 @@ def direct_case(kind, sizes, layout, tile, **more):
     return small_case("sm_90", kind, sizes, layout, "direct", "fma", tile, **more)
 
 
+def outer_case(kind, sizes, layout, tile, **more):
+    return small_case("sm_90", kind, sizes, layout, "outer", "fma", (*tile, sizes[2]), **more)
+
+
 SMALL_CASES = {
     "held chunks, stored by lanes": lambda: hopper_case(
         "bf16", (300, 259, 72), "nt", "native", (64, 128, 64), c="row", resident=2
@@ -136,6 +180,9 @@ SMALL_CASES = {
     ),
     "wgmma, repacked and split": lambda: hopper_case(
         "bf16", (67, 45, 333), "tn", "native", (64, 48, 64), batch=(2,), splits=3, c="full"
+    ),
+    "parts that are discarded once read": lambda: hopper_case(
+        "bf16", (44, 24, 1280), "nt", "native", (64, 32, 64), splits=20
     ),
     "3xtf32 nn, carried sums": lambda: hopper_case(
         "f32", (136, 72, 1064), "nn", "3xtf32", (128, 128, 32), cluster=2
@@ -175,6 +222,12 @@ SMALL_CASES = {
         "f32", (3, 3, 3), "tn", (4, 4, 4), batch=(300,)
     ),
     "direct tt, many parts": lambda: direct_case("bf16", (5, 7, 2500), "tt", (1, 2, 8), splits=40),
+    "outer tt, odd rows": lambda: outer_case("bf16", (70, 251, 7), "tt", (32, 128), c="row"),
+    "outer nn, aligned rows": lambda: outer_case("f16", (37, 272, 12), "nn", (64, 256), c="full"),
+    "outer nt, odd matrices": lambda: outer_case(
+        "f32", (19, 66, 31), "nt", (16, 64), batch=(3,), shared="b", c="column"
+    ),
+    "outer tn, one term": lambda: outer_case("f32", (41, 128, 1), "tn", (32, 64), result="bf16"),
 }
 
 

@@ -108,6 +108,7 @@ def test_batch_invariant_plans_sum_alike_for_any_number_of_rows(problem, device)
         (make_problem("f32", 192, 192, 100_000), "wgmma", Method.TF32X3, True),
         (make_problem("f32", 5, 5, 5, batch=(100_000,)), "direct", Method.FMA, False),
         (make_problem("f16", 1, 1, 50_000_000, "nt"), "direct", Method.FMA, True),
+        (make_problem("bf16", 5001, 7003, 5, "tt"), "outer", Method.FMA, False),
     ],
 )
 def test_obvious_choices(problem, kernel, method, is_split):

@@ -1,8 +1,8 @@
 """The launches of the two kernels built on kernels/direct.cuh."""
 
 from jax_nuvec.codegen import arguments
-from jax_nuvec.codegen.epilogue import epilogue_source
-from jax_nuvec.codegen.source import kernel_name, make_kernel
+from jax_nuvec.codegen.constant_frame import framed_kernel
+from jax_nuvec.codegen.source import kernel_name
 from jax_nuvec.planning.direct import THREADS, DirectPlan
 from jax_nuvec.planning.plan import Plan, Schedule, Tile
 from jax_nuvec.planning.problem import Problem, ceil_div, power_of_two_from
@@ -11,16 +11,6 @@ from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Field, Launch
 
 _PARTS_PER_PASS = 8
-
-
-def _known_sizes(fields: tuple[Field, ...]) -> str:
-    """These kernels spend more on addresses than on arithmetic unless the sizes are constants."""
-    facts = (
-        f"fields[{index}] = {field};"
-        for index, field in enumerate(fields)
-        if isinstance(field, int)
-    )
-    return f"inline void fix_sizes(i64* fields) {{ {' '.join(facts)} }}"
 
 
 def _launch(
@@ -34,21 +24,13 @@ def _launch(
     own_settings: arguments.Settings,
 ) -> Launch:
     schedule = Schedule.of_product(problem, tile.m, tile.n)
-    frame, settings = arguments.product_frame(problem, tile, schedule)
-    fields = *own_fields, *frame
-    settings |= {
+    settings = own_settings | {
         "THREADS": THREADS,
         "K_LANES": k_lanes,
         "RESULT_RUN": problem.result.longest_run(tile.n),
     }
-    kernel = make_kernel(
-        file,
-        name,
-        device,
-        fields,
-        settings | own_settings,
-        epilogue=epilogue_source(problem),
-        sizes=_known_sizes(fields),
+    kernel, fields = framed_kernel(
+        file, name, device, problem, tile, schedule, own_fields, settings
     )
     return Launch(kernel, fields, ceil_div(schedule.total * k_lanes, THREADS), THREADS)
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 from jax_nuvec.codegen.direct_gemm import add_partials, direct_gemm
 from jax_nuvec.codegen.hopper_gemm import hopper_gemm
 from jax_nuvec.codegen.mma_gemm import mma_gemm
+from jax_nuvec.codegen.outer_gemm import outer_gemm
 from jax_nuvec.codegen.preparation import repack, split
 from jax_nuvec.codegen.repair import repair
 from jax_nuvec.planning.direct import DirectPlan
 from jax_nuvec.planning.hopper import HopperPlan
 from jax_nuvec.planning.mma import MmaPlan
+from jax_nuvec.planning.outer import OuterPlan
 from jax_nuvec.planning.plan import Plan
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch, Program
@@ -41,6 +43,8 @@ def gemm_program(plan: Plan, device: Device) -> Program:
             steps.append(mma_gemm(kernel))
         case DirectPlan():
             steps.append(direct_gemm(kernel, device))
+        case OuterPlan():
+            steps.append(outer_gemm(kernel))
     if workspace.doubts_offset is not None:
         steps.append(repair(plan, device))
     if plan.splits > 1:

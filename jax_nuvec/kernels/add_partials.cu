@@ -4,7 +4,7 @@
 struct Arguments {
   Matrix<const f32> first_part;  // its rows are padded to whole tiles
   i64 part_stride, parts;
-  DirectFrame frame;
+  ConstantFrame frame;
 };
 
 // Not every kernel writes the padding.
@@ -14,6 +14,22 @@ inline Vector<f32, TILE_N> load(const f32* from, bool is_whole, const Span& colu
 #pragma unroll
   for (int i = 0; i < TILE_N; ++i) partials.at[i] = from[columns.clamp(i)];
   return partials;
+}
+
+// Spares L2 writing the partial sums back to memory. Tiles lie end to end within a part, so a few
+// neighbouring lanes are the only readers of a line.
+inline void discard_parts(const Arguments& args, const f32* first) {
+  constexpr int LANES = LINE_BYTES / sizeof(Vector<f32, TILE_N>);
+  const i64 tiles = args.frame.schedule.total;
+  // A product of so few parts is bound by the tensor cores, which hide the writing.
+  if (args.parts < 4) return;
+  if (TILES_PER_BLOCK < LANES || tiles % LANES != 0) return;
+  __syncwarp();
+  const u32 lane = threadIdx.x % LANES;
+  const f32* const line = first - lane * TILE_N;
+  if (tile_in_grid() >= tiles || u64(line) % LINE_BYTES != 0) return;
+  for (u32 part = k_lane() + lane * K_LANES; part < u32(args.parts); part += LANES * K_LANES)
+    discard_line(line + part * args.part_stride);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -36,5 +52,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       for (int i = 0; i < K_RUNS * TILE_N; ++i)
         sums[0][i % TILE_N] += partials[i / TILE_N].at[i % TILE_N];
     }
+    discard_parts(args, first);
   });
 }

@@ -3,33 +3,17 @@
 // A tile is a few results in one thread's registers. K_LANES threads share a tile's sum, and add up
 // their shares in a fixed order.
 #pragma once
-#include "epilogue.cuh"
-
-// Defines fix_sizes(fields), which overwrites every integer of the argument with its known value.
-#include "generated/sizes.cuh"
-
-template <class Arguments>
-Arguments with_constant_sizes(Arguments args) {
-  fix_sizes(reinterpret_cast<i64*>(&args));
-  return args;
-}
+#include "constant_frame.cuh"
 
 constexpr int TILE_SIZE = TILE_M * TILE_N, TILES_PER_BLOCK = THREADS / K_LANES;
 
 using TileSums = f32[TILE_M][TILE_N];
 
-struct DirectFrame {
-  Matrix<Result> results[RESULTS];
-  Shape shape;
-  Schedule schedule;
-  [[no_unique_address]] Epilogue epilogue;
-};
-
-// Neighbouring threads go along whichever axis is contiguous in the larger operand.
 inline u32 k_lane() { return K_FASTEST ? threadIdx.x % K_LANES : threadIdx.x / TILES_PER_BLOCK; }
 inline u32 tile_in_block() {
   return K_FASTEST ? threadIdx.x / K_LANES : threadIdx.x % TILES_PER_BLOCK;
 }
+inline Index tile_in_grid() { return Index(blockIdx.x) * TILES_PER_BLOCK + tile_in_block(); }
 
 // Leaves the tile's totals in its first K lane.
 inline void add_across_k_lanes(TileSums& sums) {
@@ -71,7 +55,7 @@ void store_tile(const Matrix<Result>& result, const Window& window, Value value)
     }
 }
 
-inline void store_results(const DirectFrame& frame, const Window& window, const TileSums& sums) {
+inline void store_results(const ConstantFrame& frame, const Window& window, const TileSums& sums) {
   store_tile(frame.results[0], window, [&](int row, int column) {
     return frame.epilogue(sums[row][column], window, row, column);
   });
@@ -82,8 +66,8 @@ inline void store_results(const DirectFrame& frame, const Window& window, const 
 
 // `sum_share(sums, window)` sets `sums` to this K lane's share.
 template <class SumShare>
-void run_direct(const DirectFrame& frame, SumShare sum_share) {
-  const Index ordinal = Index(blockIdx.x) * TILES_PER_BLOCK + tile_in_block();
+void run_direct(const ConstantFrame& frame, SumShare sum_share) {
+  const Index ordinal = tile_in_grid();
   // Threads past the end repeat the last tile, so that every thread reaches the barrier.
   const Index last = frame.schedule.total - 1;
   const Window window(frame.shape,

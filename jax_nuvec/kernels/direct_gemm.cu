@@ -5,7 +5,7 @@
 
 struct Arguments {
   Matrix<const Element> a, b;
-  DirectFrame frame;
+  ConstantFrame frame;
 };
 
 // Each pass of the loop loads K_RUNS runs of K_RUN values along K before it uses any.

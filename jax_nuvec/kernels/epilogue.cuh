@@ -53,7 +53,7 @@ struct EarlyInput<EpilogueInput<T, BY_ROW, COLUMNS>> {
     for (int i = 0; i < HELD; ++i)
       held[i] = *input.address(window, lane_index() / 4 + i * 8, (i * WARP + lane_index()) * 2);
     if constexpr (HELD == 0) {
-      constexpr int PER_LINE = 128 / sizeof(T), DOWN = BY_ROW ? 16 : 1;
+      constexpr int PER_LINE = LINE_BYTES / sizeof(T), DOWN = BY_ROW ? 16 : 1;
       for (u32 line = lane_index(); line < DOWN * ceil_div(TILE_N, PER_LINE); line += WARP)
         prefetch_to_l2(input.address(window, line % DOWN, line / DOWN * PER_LINE));
     }

@@ -52,6 +52,22 @@ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+constexpr int LINE_BYTES = 128;
+
+// The line's bytes become indeterminate.
+inline void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+// Zero if not. Under a plain condition, the compiler works out each address from the start.
+inline f32 load_if(bool wanted, const f32* from) {
+  f32 value = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2];}"
+               : "+f"(value)
+               : "r"(int(wanted)), "l"(from));
+  return value;
+}
+
 // Without a branch, so that the work before several stores can overlap.
 template <bool EVICT_FIRST, class Words>
 void store_if(bool wanted, void* to, Words words) {
@@ -59,19 +75,20 @@ void store_if(bool wanted, void* to, Words words) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" form " [%1], " value \
                ";}" ::"r"(int(wanted)),                                                 \
                "l"(to), __VA_ARGS__)
-#define STORE_PIECE_IF(cache)                                                       \
+#define STORE_WORDS_IF(cache)                                                       \
+  if constexpr (sizeof words == 2) STORE_IF(cache ".u16", "%2", "h"(words.at[0]));  \
+  if constexpr (sizeof words == 4) STORE_IF(cache ".u32", "%2", "r"(words.at[0]));  \
+  if constexpr (sizeof words == 8)                                                  \
+    STORE_IF(cache ".v2.u32", "{%2, %3}", "r"(words.at[0]), "r"(words.at[1]));      \
+  if constexpr (sizeof words == 16)                                                 \
   STORE_IF(cache ".v4.u32", "{%2, %3, %4, %5}", "r"(words.at[0]), "r"(words.at[1]), \
            "r"(words.at[2]), "r"(words.at[3]))
-  if constexpr (sizeof words == 2) {
-    STORE_IF(".u16", "%2", "h"(words.at[0]));
-  } else if constexpr (sizeof words == 4) {
-    STORE_IF(".u32", "%2", "r"(words.at[0]));
-  } else if constexpr (EVICT_FIRST) {
-    STORE_PIECE_IF(".cs");
+  if constexpr (EVICT_FIRST) {
+    STORE_WORDS_IF(".cs");
   } else {
-    STORE_PIECE_IF("");
+    STORE_WORDS_IF("");
   }
-#undef STORE_PIECE_IF
+#undef STORE_WORDS_IF
 #undef STORE_IF
 }
 

@@ -1,5 +1,5 @@
-// The guard of 3xTF32, which doubts only sums that are not finite: the warp that holds one
-// recomputes it by plain multiply-adds. Every other sum keeps its bits.
+// The guard of 3xTF32, which doubts only sums that are not finite. The warp that holds one
+// recomputes it from the original operands. Every other sum keeps its bits.
 #pragma once
 #include "accumulators.cuh"
 #include "blocked_sum.cuh"
@@ -7,7 +7,8 @@
 
 class Recomputer {
   static constexpr int PATCH_COLUMNS = 64, PATCH_SUMS = SLAB_ROWS * PATCH_COLUMNS / WARP;
-  static constexpr int DOWN = SLAB_ROWS / 8, ACROSS = PATCH_COLUMNS / 8, RUNS = 2;
+  static constexpr int DOWN = SLAB_ROWS / 8, ACROSS = PATCH_COLUMNS / 8;
+  static constexpr int SIGN_RUNS = 4, FMA_RUNS = 2;
 
  public:
   Recomputer(const Matrix<const f32>& a, const Matrix<const f32>& b, const Shape& shape,
@@ -21,47 +22,97 @@ class Recomputer {
     if (!__any_sync(ALL_LANES, is_doubted)) return;
 #pragma unroll 1
     for (int patch = 0; patch < SLAB_COLUMNS / PATCH_COLUMNS; ++patch) {
-      BlockedSum fresh[PATCH_SUMS];
-      sum_patch(fresh, patch * PATCH_COLUMNS);
+      u32 doubts = ~0u;
+      // `settle(sum, index)` says whether the sum is right now. True if the warp has doubts left.
+      const auto doubts_outlast = [&](auto settle) {
 #pragma unroll
-      for (int i = 0; i < ACCUMULATORS; ++i)
-        if (i / PATCH_SUMS == patch && !is_finite(sums[i])) sums[i] = fresh[i % PATCH_SUMS].value();
+        for (int i = 0; i < ACCUMULATORS; ++i)
+          if (const u32 bit = 1u << i % PATCH_SUMS; i / PATCH_SUMS == patch && doubts & bit)
+            if (settle(sums[i], i % PATCH_SUMS)) doubts ^= bit;
+        return __any_sync(ALL_LANES, doubts != 0);
+      };
+      if (!doubts_outlast([](f32 sum, int) { return is_finite(sum); })) continue;
+      f32 signs[PATCH_SUMS] = {};
+      sum_signs(signs, patch * PATCH_COLUMNS);
+      if (!doubts_outlast([&](f32& sum, int i) { return !is_finite(sum = signs[i]); })) continue;
+      // Only the scale of the split overflowed.
+      BlockedSum fresh[PATCH_SUMS];
+      sum_plainly(fresh, patch * PATCH_COLUMNS);
+      doubts_outlast([&](f32& sum, int i) { return sum = fresh[i].value(), true; });
     }
   }
 
  private:
-  // A load by the warp takes four values of K from each of eight lines.
-  template <int GROUPS>
-  static void load(f32 (&values)[GROUPS], const Matrix<const f32>& matrix, const Batch& batch,
+  // A load by the warp takes four values of K from each of eight lines, as mma.sync wants them.
+  template <bool K_MAJOR, int RUNS, int GROUPS>
+  static void load(f32 (&values)[RUNS][GROUPS], const Matrix<const f32>& matrix, const Batch& batch,
                    const Span& lines, u32 first_line, Index k, Index end) {
+    const u32 line = first_line + lane_index() / 4;
     k += lane_index() % 4;
-    const f32* const corner = matrix.address(batch, lines.first, k);
+    // A stride that the compiler knows saves most of the work on addresses.
+    const i64 down = K_MAJOR ? matrix.row_stride : 1, along = K_MAJOR ? 1 : matrix.column_stride;
+    const f32* from = matrix.origin(batch) + (lines.first + line) * down + k * along;
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-      const u32 line = lines.clamp(first_line + group * 8 + lane_index() / 4);
-      values[group] = k < end ? corner[line * matrix.row_stride] : 0;
-    }
+    for (int group = 0; group < GROUPS; ++group, from += 8 * down)
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run)
+        values[run][group] =
+            load_if(lines.has(line + 8 * group) & k + 4 * run < end, from + 4 * run * along);
   }
 
-  void sum_patch(BlockedSum (&sums)[PATCH_SUMS], u32 left) const {
+  // `add(x, y, ends_block)` takes RUNS loads of each operand, and says whether to go on.
+  template <int RUNS, class Add>
+  void walk_along_k(u32 left, Add add) const {
     const Window window(shape_, slab_);
     const Range range = shape_.k_range(slab_.batch);
     const Index end = range.first + range.count;
 #pragma unroll 1
     for (Index done = 0; done < range.count; done += 4 * RUNS) {
       f32 x[RUNS][DOWN], y[RUNS][ACROSS];
+      load<A_K_MAJOR>(x, a_, window.batch, window.rows, 0, range.first + done, end);
+      load<B_K_MAJOR>(y, b_, window.batch, window.columns, left, range.first + done, end);
+      if (!add(x, y, (done + 4 * RUNS) % SUM_BLOCK == 0)) break;
+    }
+  }
+
+  // A small number of the same sign. Zero, an infinity and NaN stay what they are.
+  static f32 sign_of(f32 x) { return fmaf(x, 0x1p-126f, copysignf(x != 0, x)); }
+
+  // A sum that has an infinite or NaN term comes out as it would in f32. Any other stays finite.
+  void sum_signs(f32 (&sums)[PATCH_SUMS], u32 left) const {
+    walk_along_k<SIGN_RUNS>(left, [&](const auto& x, const auto& y, bool ends_block) {
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run) {
-        const Index k = range.first + done + 4 * run;
-        load(x[run], a_, window.batch, window.rows, 0, k, end);
-        load(y[run], b_, window.batch, window.columns, left, k, end);
+      for (int run = 0; run < SIGN_RUNS; run += 2) {
+        f32 of_rows[2 * DOWN];
+#pragma unroll
+        for (int i = 0; i < 2 * DOWN; ++i) of_rows[i] = sign_of(x[run + i / DOWN][i % DOWN]);
+#pragma unroll
+        for (int j = 0; j < ACROSS; ++j) {
+          const f32 of_columns[] = {sign_of(y[run][j]), sign_of(y[run + 1][j])};
+          mma_sync<f32>(sums + 4 * j, of_rows, of_columns);
+        }
       }
+      if (!ends_block) return true;
+      // In a training run that has diverged, every sum is NaN from the start.
+      bool may_change = false;
+#pragma unroll
+      for (const f32 sum : sums) may_change |= sum == sum;
+      return __any_sync(ALL_LANES, may_change) != 0;
+    });
+  }
+
+  void sum_plainly(BlockedSum (&sums)[PATCH_SUMS], u32 left) const {
+    walk_along_k<FMA_RUNS>(left, [&](const auto& x, const auto& y, bool ends_block) {
 #pragma unroll 1
       for (int k = 0; k < 4; ++k)
 #pragma unroll
-        for (int run = 0; run < RUNS; ++run) add_products(sums, x[run], y[run], k);
-      if ((done + 4 * RUNS) % SUM_BLOCK == 0 && end_block(sums)) break;
-    }
+        for (int run = 0; run < FMA_RUNS; ++run) add_products(sums, x[run], y[run], k);
+      if (ends_block) {
+#pragma unroll
+        for (BlockedSum& sum : sums) sum.end_block();
+      }
+      return true;
+    });
   }
 
   static void add_products(BlockedSum (&sums)[PATCH_SUMS], const f32 (&x)[DOWN],
@@ -77,14 +128,6 @@ class Recomputer {
       for (int i = 0; i < DOWN; ++i)
         sums[j / 2 * 4 + i * 2 + j % 2].add_product(of_rows[i], of_column);
     }
-  }
-
-  // True once every sum is NaN for good, as in a training run that has diverged.
-  static bool end_block(BlockedSum (&sums)[PATCH_SUMS]) {
-    bool are_nan = true;
-#pragma unroll
-    for (BlockedSum& sum : sums) sum.end_block(), are_nan &= sum.total != sum.total;
-    return __all_sync(ALL_LANES, are_nan);
   }
 
   const Matrix<const f32>&a_, &b_;

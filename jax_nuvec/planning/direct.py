@@ -8,7 +8,15 @@ from functools import cached_property
 
 from jax_nuvec.planning import rates
 from jax_nuvec.planning.demand import Demand, Reading
-from jax_nuvec.planning.plan import Choice, KernelPlan, Method, Schedule, Tile, useful_sizes
+from jax_nuvec.planning.plan import (
+    LARGEST_GRID,
+    Choice,
+    KernelPlan,
+    Method,
+    Schedule,
+    Tile,
+    useful_sizes,
+)
 from jax_nuvec.planning.problem import CACHE_LINE, Matrix, Problem, ceil_div, power_of_two_from
 from jax_nuvec.planning.workspace import lay_out
 from jax_nuvec.runtime.device import Device
@@ -22,7 +30,7 @@ _SUM_BLOCK = 32
 _BYTES_PER_PASS = 256
 _ADDRESSING_REGISTERS = 24
 _SPARE_THREADS_PER_SM = 8192
-_LARGEST_GRID = 2**31 - 1
+_TINY_TERMS = 2**18
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,11 @@ class DirectPlan(KernelPlan):
 
     @property
     def k_fastest(self) -> bool:
-        return max(self.problem.a, self.problem.b, key=lambda x: x.rows).is_row_major
+        """Tiny products gain more by adding within a warp than by reading in order."""
+        problem = self.problem
+        terms = problem.matrices * problem.m * problem.n * problem.depth
+        is_tiny = self.choice.k_lanes <= 32 and terms <= _TINY_TERMS
+        return is_tiny or max(problem.a, problem.b, key=lambda x: x.rows).is_row_major
 
     @property
     def passes(self) -> int:
@@ -160,7 +172,7 @@ def build(choice: Choice, problem: Problem, device: Device) -> DirectPlan | None
     if not legal or m * n > 32 or not result.is_row_major:
         return None
     plan = DirectPlan(choice, problem, lay_out(problem, Method.FMA))
-    return plan if plan.resident > 0 and plan.blocks <= _LARGEST_GRID else None
+    return plan if plan.resident > 0 and plan.blocks <= LARGEST_GRID else None
 
 
 def choices(

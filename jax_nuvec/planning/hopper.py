@@ -1,6 +1,7 @@
 """Plans for kernels/hopper_gemm.cu."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from functools import cached_property
 from jax_nuvec.planning.demand import Demand
 from jax_nuvec.planning.hopper_demand import hopper_demand
 from jax_nuvec.planning.plan import (
+    L2_BYTES,
     LARGEST_NARROW_INDEX,
     SLAB_ROWS,
     WARPGROUP_ROWS,
@@ -38,13 +40,12 @@ NAME = "wgmma"
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 16
 _BARRIER_BYTES = 3 * 8
-# Rows of a band of tiles: about as tall as the tiles in flight are wide.
-_BAND_ROWS = 2048
-# Tiles of one warpgroup measure faster when neighbouring SMs also share their rows of A.
-_SHORT_TILE_BAND = 4
+# A band is this many tiles' widths tall: about as tall as the tiles in flight are wide.
+_BAND_WIDTHS = 8
+# L2 serves this many neighbouring blocks fastest when their tiles make up a square.
+_NEIGHBOURS = 6
 # A grid takes several rounds only if its SMs mostly wait, and each block can repay its start.
 _MOST_BUSY, _ROUND_US, _ROUND_TILES = 0.55, 15, 3.5
-_L2_BYTES = 50 << 20
 # What a consumer needs besides accumulators, fragments and held results.
 _ADDRESSING_REGISTERS = 32
 _HEAVY_EPILOGUE_REGISTERS = 16
@@ -62,11 +63,28 @@ def legal_sizes(method: Method) -> tuple[range, range, range]:
 class HopperPlan(KernelPlan):
     device: Device
 
+    @property
+    def _needs_tall_bands(self) -> bool:
+        """Whether each band has to fetch B from memory again."""
+        problem = self.problem
+        if self.tile.m * self.choice.cluster == WARPGROUP_ROWS:
+            return False
+        tiles = ceil_div(problem.m, self.tile.m) * ceil_div(problem.n, self.tile.n)
+        b_bytes = problem.sums * problem.n * problem.depth * problem.b.item_bytes
+        has_many_waves = tiles > 2 * self.device.multiprocessors
+        return bool(problem.groups) or (has_many_waves and b_bytes > L2_BYTES / 4)
+
     @cached_property
     def schedule(self) -> Schedule:
         rows = self.tile.m * self.choice.cluster
-        band = _SHORT_TILE_BAND if rows == WARPGROUP_ROWS else _BAND_ROWS // rows
-        return Schedule.of_product(self.problem, rows, self.tile.n, band)
+        if self._needs_tall_bands:
+            band = _BAND_WIDTHS * self.width // rows
+        else:
+            square = math.sqrt(_NEIGHBOURS / self.choice.cluster * self.width / rows)
+            # A second, shorter band would read all of B again for few rows.
+            down = ceil_div(self.problem.m, rows)
+            band = down if down <= 1.5 * square else 2 ** round(math.log2(max(1, square)))
+        return Schedule.of_product(self.problem, rows, self.tile.n, max(1, band))
 
     def _rounds(self, clusters: int) -> int:
         """SMs get unequal shares of memory's rate. Given more blocks, the faster take more."""
@@ -217,11 +235,6 @@ class HopperPlan(KernelPlan):
             return True, True
         a, b = (x.own_batch(problem.batch) == problem.batch for x in (problem.a, problem.b))
         return a and schedule.across == 1, b and schedule.down == 1
-
-    @property
-    def streams_result(self) -> bool:
-        """A result that L2 cannot keep should leave it first, and not push the operands out."""
-        return self.problem.bytes_of(self.problem.result) > _L2_BYTES
 
     def _input_registers(self, matrix: Matrix) -> int:
         """A row, a column or a scalar waits in registers, and a matrix passes through them."""

@@ -20,6 +20,8 @@ from jax_nuvec.planning.problem import (
 SLAB_ROWS, WARPGROUP_ROWS = 16, 64
 # Kernels count in 32 bits up to here, which leaves room for a tile that starts past the edge.
 LARGEST_NARROW_INDEX = 2**30 - 2**16
+LARGEST_GRID = 2**31 - 1
+L2_BYTES = 50 << 20
 
 
 class Method(Enum):
@@ -125,6 +127,11 @@ class KernelPlan(ABC):
     @property
     def method(self) -> Method:
         return self.choice.method
+
+    @property
+    def streams_result(self) -> bool:
+        """A result that L2 cannot keep should leave it first, and not push the operands out."""
+        return self.problem.bytes_of(self.problem.result) > L2_BYTES
 
     @abstractmethod
     def demand(self) -> Demand: ...

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jax_nuvec.planning import direct, hopper, mma, tunings
+from jax_nuvec.planning import direct, hopper, mma, outer, tunings
 from jax_nuvec.planning.cost import estimate
 from jax_nuvec.planning.plan import LARGEST_NARROW_INDEX, Choice, Method, Plan, Tile
 from jax_nuvec.planning.problem import Accuracy, Problem, ceil_div, round_up
 from jax_nuvec.planning.workspace import split_along_k, workspace_limit
 from jax_nuvec.runtime.device import Device
 
-_KERNELS = {kernel.NAME: kernel for kernel in (hopper, mma, direct)}
+_KERNELS = {kernel.NAME: kernel for kernel in (hopper, mma, direct, outer)}
+_WITHOUT_TENSOR_CORES = direct.NAME, outer.NAME
 # The parts of a split K are multiples of this deep, and of the tile's depth.
 _PART_GRANULE = 64
 _LONG_SHOT = 1.5
@@ -51,12 +52,13 @@ def _oriented(problem: Problem, swapped: bool) -> Problem:
 
 def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     """None if the choice cannot run the problem on the device, or is not accurate enough."""
-    methods = (Method.FMA,) if choice.kernel == direct.NAME else _tensor_core_methods(problem)
+    is_plain = choice.kernel in _WITHOUT_TENSOR_CORES
+    methods = (Method.FMA,) if is_plain else _tensor_core_methods(problem)
     if choice.kernel not in _KERNELS or choice.method not in methods:
         return None
     if problem.gate and (choice.kernel != hopper.NAME or choice.swapped or choice.splits > 1):
         return None
-    if problem.groups and (choice.kernel == direct.NAME or choice.swapped or choice.splits > 1):
+    if problem.groups and (is_plain or choice.swapped or choice.splits > 1):
         return None
     problem = _oriented(problem, choice.swapped)
     granule = math.lcm(_PART_GRANULE, choice.tile.k)
@@ -88,7 +90,7 @@ def _ways(
         if not is_forced_to_wgmma:
             yield mma.NAME, methods[0], swapped
         if not tile:
-            yield direct.NAME, Method.FMA, swapped
+            yield from ((kernel, Method.FMA, swapped) for kernel in _WITHOUT_TENSOR_CORES)
 
 
 def _splits_to_try(plan: Plan, device: Device) -> set[int]:

@@ -134,3 +134,24 @@ class Direct:
     barrier_latency = 0.499  # for each sum that passes through shared memory
     tile_latency = 5.68
     l2_share = 0.672
+
+
+class Outer:
+    start_us = 0.758
+    # For each instruction of a warp.
+    fma_cycles = 0.154
+    broadcast_cycles = 0.141
+    stage_cycles = 3.55
+    fetch_cycles = 1.44
+    # For each row, and for each of a lane's results in it.
+    row_cycles = 0.284
+    result_cycles = 0.845
+    input_cycles = 0.698
+    heavy_cycles = 3.0
+    turn_cycles = 16.0
+    block_cycles = 59.2
+    exposed_share = 0.507  # of the first block's work, during which nothing is written
+    lone_slowdown = 0.753
+    edge_slowdown = 0.297  # where runs cross the result's edge
+    tile_latency = 983.0
+    l2_share = 0.697

@@ -65,8 +65,11 @@ INSTRUCTIONS = {
     rf"red{_ORDER}{_SHARED}\.max\.u32": "atomicMax((u32*)emulator::in_cluster({0}, 4), {1})",
     rf"ldmatrix{_MATRICES}": 'emulator::load_matrices({0}, {1}, *"{trans}")',
     rf"stmatrix{_MATRICES}": 'emulator::store_matrices({0}, {1}, *"{trans}")',
-    r"st\.global(\.cs)?\.v4\.u32": "emulator::store_words(u64({0}), {1})",
-    r"st\.global\.(?P<type>u16|u32)": "*({type}*)({0}) = {1}",
+    # Global memory.
+    r"st\.global(\.cs)?\.v(?P<count>[24])\.u32": "emulator::store_words<{count}>(u64({0}), {1})",
+    r"st\.global(\.cs)?\.(?P<type>u16|u32)": "*({type}*)({0}) = {1}",
+    r"ld\.global\.f32": "{0} = *(f32*)({1})",
+    r"discard\.global\.L2": "emulator::discard_line(u64({0}))",
     # Asynchronous copies.
     r"cp\.async\.c[ag]\.shared\.global(\.L2::\d+B)?": "emulator::copy_start({all})",
     r"cp\.async\.commit_group": "emulator::copy_commit()",

@@ -23,7 +23,7 @@ KINDS = {
     *("ragged_step on wgmma", "ragged_step on mma", "fp8_step on cublaslt"),
     *(f"aligned 2-byte results, cluster {x}, resident {y}" for x, y in ((1, 1), (2, 1), (1, 2))),
     *("shifted 2-byte results", "shifted 4-byte results", "cublaslt 1x128 and 128x128"),
-    *("elementwise on elementwise", "repacks a", "with its gate"),
+    *("elementwise on elementwise", "repacks a", "with its gate", "outer fma"),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
 _SANITIZER_FLAGS = (

@@ -27,12 +27,18 @@ struct Kernel {
 using Registers = std::initializer_list<void*>;
 using Coordinates = std::initializer_list<u32>;
 
-inline void store_words(u64 address, Registers words) {
-  struct alignas(16) {
-    u32 at[4];
+template <int COUNT>
+void store_words(u64 address, Registers words) {
+  struct alignas(4 * COUNT) {
+    u32 at[COUNT];
   } piece;
-  for (int i = 0; i < 4; ++i) piece.at[i] = *static_cast<u32*>(words.begin()[i]);
+  for (int i = 0; i < COUNT; ++i) piece.at[i] = *static_cast<u32*>(words.begin()[i]);
   *reinterpret_cast<decltype(piece)*>(address) = piece;
+}
+
+inline void discard_line(u64 address) {
+  u32 poison = ~0u;
+  for (int at = 0; at < 128; at += 8) store_words<2>(address + at, {&poison, &poison});
 }
 
 struct Immediate {
