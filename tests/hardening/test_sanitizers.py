@@ -14,7 +14,7 @@ from hardening import initcheck
 from hardening.operations import Dice, operation_of, ragged_step
 from hardening.plans import use_random_plans
 
-SEEDS = 1, 5, 6, 8, 10, 40, 58, 60, 65, 80, 92, 137, 462, 562
+SEEDS = 1, 5, 6, 8, 10, 12, 40, 58, 60, 65, 80, 92, 137, 462, 562
 KINDS = {
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
     *(f"mma {method}" for method in ("native", "tf32", "3xtf32")),
