@@ -54,7 +54,7 @@ def task_of(case):
 def synthetic_lines():
     """What a card with TRUTH's constants would give, with 1% of noise."""
     lines, rng = [], np.random.default_rng(0)
-    for case in itertools.islice(random_cases(0), 20):
+    for case in itertools.islice(random_cases(0), 28):
         problem, device, *_ = task_of(case)
         plans = diverse_plans(problem, device, 6)
         with constants.constants_set(TRUTH):

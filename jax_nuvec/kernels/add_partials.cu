@@ -17,7 +17,7 @@ inline Vector<f32, TILE_N> load(const f32* from, bool is_whole, const Span& colu
 }
 
 // Spares L2 writing the partial sums back to memory. Tiles lie end to end within a part, so a few
-// neighbouring lanes are the only readers of a line.
+// neighbouring lanes are the only ones that use a line.
 inline void discard_parts(const Arguments& args, const f32* first) {
   constexpr int LANES = LINE_BYTES / sizeof(Vector<f32, TILE_N>);
   const i64 tiles = args.frame.schedule.total;

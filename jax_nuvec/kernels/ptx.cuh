@@ -56,7 +56,7 @@ constexpr int LINE_BYTES = 128;
 
 // The line's bytes become indeterminate.
 inline void discard_line(const void* line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+  asm volatile("discard.global.L2 [%0], %1;" ::"l"(line), "n"(LINE_BYTES) : "memory");
 }
 
 // Zero if not. Under a plain condition, the compiler works out each address from the start.

@@ -21,28 +21,43 @@ class Recomputer {
     for (const f32 sum : sums) is_doubted |= !is_finite(sum);
     if (!__any_sync(ALL_LANES, is_doubted)) return;
 #pragma unroll 1
-    for (int patch = 0; patch < SLAB_COLUMNS / PATCH_COLUMNS; ++patch) {
-      u32 doubts = ~0u;
-      // `settle(sum, index)` says whether the sum is right now. True if the warp has doubts left.
-      const auto doubts_outlast = [&](auto settle) {
-#pragma unroll
-        for (int i = 0; i < ACCUMULATORS; ++i)
-          if (const u32 bit = 1u << i % PATCH_SUMS; i / PATCH_SUMS == patch && doubts & bit)
-            if (settle(sums[i], i % PATCH_SUMS)) doubts ^= bit;
-        return __any_sync(ALL_LANES, doubts != 0);
-      };
-      if (!doubts_outlast([](f32 sum, int) { return is_finite(sum); })) continue;
-      f32 signs[PATCH_SUMS] = {};
-      sum_signs(signs, patch * PATCH_COLUMNS);
-      if (!doubts_outlast([&](f32& sum, int i) { return !is_finite(sum = signs[i]); })) continue;
-      // Only the scale of the split overflowed.
-      BlockedSum fresh[PATCH_SUMS];
-      sum_plainly(fresh, patch * PATCH_COLUMNS);
-      doubts_outlast([&](f32& sum, int i) { return sum = fresh[i].value(), true; });
-    }
+    for (int patch = 0; patch < SLAB_COLUMNS / PATCH_COLUMNS; ++patch) mend_patch(sums, patch);
   }
 
  private:
+  void mend_patch(Accumulators& sums, int patch) const {
+    const u32 left = patch * PATCH_COLUMNS;
+    u32 doubts = ~0u;
+    const auto for_each_doubted = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < ACCUMULATORS; ++i)
+        if (i / PATCH_SUMS == patch && doubts >> i % PATCH_SUMS & 1) visit(sums[i], i % PATCH_SUMS);
+    };
+    const Window window(shape_, slab_);
+    for_each_doubted([&](f32 sum, int i) {
+      const bool is_stored =
+          window.rows.has(accumulator_row(i)) & window.columns.has(left + accumulator_column(i));
+      if (is_finite(sum) | !is_stored) doubts ^= 1u << i;
+    });
+    if (!__any_sync(ALL_LANES, doubts != 0)) return;
+
+    // The others start as NaN, so that they keep no warp from leaving early.
+    f32 signs[PATCH_SUMS];
+#pragma unroll
+    for (int i = 0; i < PATCH_SUMS; ++i) signs[i] = __uint_as_float(doubts >> i & 1 ? 0 : ~0u);
+    sum_signs(signs, left);
+    for_each_doubted([&](f32& sum, int i) {
+      sum = signs[i];
+      if (!is_finite(sum)) doubts ^= 1u << i;
+    });
+    if (!__any_sync(ALL_LANES, doubts != 0)) return;
+
+    // What is left has only finite terms, and overflowed with or without the split's scale.
+    BlockedSum fresh[PATCH_SUMS];
+    sum_plainly(fresh, left);
+    for_each_doubted([&](f32& sum, int i) { sum = fresh[i].value(); });
+  }
+
   // A load by the warp takes four values of K from each of eight lines, as mma.sync wants them.
   template <bool K_MAJOR, int RUNS, int GROUPS>
   static void load(f32 (&values)[RUNS][GROUPS], const Matrix<const f32>& matrix, const Batch& batch,
@@ -78,7 +93,7 @@ class Recomputer {
   // A small number of the same sign. Zero, an infinity and NaN stay what they are.
   static f32 sign_of(f32 x) { return fmaf(x, 0x1p-126f, copysignf(x != 0, x)); }
 
-  // A sum that has an infinite or NaN term comes out as it would in f32. Any other stays finite.
+  // Infinite and NaN terms decide their sum, and any other sum stays finite.
   void sum_signs(f32 (&sums)[PATCH_SUMS], u32 left) const {
     walk_along_k<SIGN_RUNS>(left, [&](const auto& x, const auto& y, bool ends_block) {
 #pragma unroll

@@ -57,7 +57,10 @@ class DirectPlan(KernelPlan):
 
     @property
     def k_fastest(self) -> bool:
-        """Tiny products gain more by adding within a warp than by reading in order."""
+        """Whether neighbouring threads go along K, as they should if the larger operand does.
+
+        Tiny products gain more by adding within a warp than by reading in order.
+        """
         problem = self.problem
         terms = problem.matrices * problem.m * problem.n * problem.depth
         is_tiny = self.choice.k_lanes <= 32 and terms <= _TINY_TERMS

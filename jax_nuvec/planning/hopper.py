@@ -65,7 +65,10 @@ class HopperPlan(KernelPlan):
 
     @property
     def _needs_tall_bands(self) -> bool:
-        """Whether each band has to fetch B from memory again."""
+        """Whether each band has to fetch B from memory again, as every group's does.
+
+        Tiles of one warpgroup wait for L2 more than for memory.
+        """
         problem = self.problem
         if self.tile.m * self.choice.cluster == WARPGROUP_ROWS:
             return False

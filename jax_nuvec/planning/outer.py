@@ -43,7 +43,7 @@ class OuterPlan(KernelPlan):
 
     @property
     def overhang(self) -> int:
-        """How far to the left of its tile a block may have to start a row."""
+        """The columns to the left of its tile that a block stages, since a row may start there."""
         result = self.problem.result
         return SECTOR_BYTES // result.item_bytes * (result.alignment < SECTOR_BYTES)
 
@@ -66,12 +66,13 @@ class OuterPlan(KernelPlan):
 
     @property
     def shared_bytes(self) -> int:
-        """Of `Staged`."""
+        """Of `Staged`, before it is rounded up to 16."""
         (m, _, k), columns = self.tile, self.tile.n + self.overhang
         return 4 * (m * 4 * (ceil_div(k, 4) | 1) + k * (columns + columns // 32 + 1))
 
     @property
     def resident(self) -> int:
+        """The compiler fills the registers that this leaves, and at times spills a few words."""
         (m, n, k), problem = self.tile, self.problem
         in_passing = self.rows_at_once * len(problem.results) + 3 * len(problem.inputs)
         held = max((k + in_passing) * self.run, (m + n) * k // THREADS)
