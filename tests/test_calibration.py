@@ -50,11 +50,10 @@ def task_of(case):
     return record._task
 
 
-@pytest.fixture(scope="module")
-def synthetic_lines():
+def lines_for(shapes):
     """What a card with TRUTH's constants would give, with 1% of noise."""
     lines, rng = [], np.random.default_rng(0)
-    for case in itertools.islice(random_cases(0), 28):
+    for case in itertools.islice(random_cases(0), shapes):
         problem, device, *_ = task_of(case)
         plans = diverse_plans(problem, device, 6)
         with constants.constants_set(TRUTH):
@@ -64,6 +63,11 @@ def synthetic_lines():
                 plan_line(case.name, device, problem, plan.choice) | {"microseconds": time}
             )
     return lines
+
+
+@pytest.fixture(scope="module")
+def synthetic_lines():
+    return lines_for(20)
 
 
 def write(path, lines):
@@ -169,11 +173,12 @@ def test_the_planner_follows_constants_while_they_are_set():
     assert choose_plan(problem, device).choice.kernel == "wgmma"
 
 
-def test_writing_changes_only_the_numbers(synthetic_lines, output, tmp_path, monkeypatch, capsys):
+def test_writing_changes_only_the_numbers(output, tmp_path, monkeypatch, capsys):
     before = constants.SOURCE.read_text()
     copy = Path(shutil.copy(constants.SOURCE, tmp_path))
     monkeypatch.setattr(constants, "SOURCE", copy)
-    lines = [line for line in synthetic_lines if line["choice"]["kernel"] == "wgmma"]
+    # Only some shapes have such plans, and a fifth of those is held out.
+    lines = [line for line in lines_for(28) if line["choice"]["kernel"] == "wgmma"]
     write(output, [*lines, {"case": "lost", "failure": "RuntimeError"}])
     assert main(["calibrate", "fit", str(output), "--write"]) == 0
 
