@@ -36,6 +36,13 @@ class Accuracy(Enum):
     TF32X3 = "tf32x3"
 
 
+class Symmetry(Enum):
+    """Of a product's accumulators. One triangle is then computed, and mirrored."""
+
+    SYMMETRIC = "symmetric"
+    HERMITIAN = "Hermitian"
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Strides count elements. An axis that is shared, or of size 1, has stride 0.

@@ -28,7 +28,7 @@ def _derived(product: Product, epilogue: Epilogue, **changes: Any) -> Product:
     """A product that a derivative needs. A forced tile or split-K does not apply to it."""
     options = replace(product.options, tile=None, split_k=None)
     plain = replace(product.plain((epilogue,)), unfused_dtype=None, why_unfused=None)
-    return replace(plain, options=options, **changes)
+    return replace(plain, options=options, symmetry=None, **changes)
 
 
 def _rounded_epilogue(product: Product) -> Callable[..., jax.Array]:

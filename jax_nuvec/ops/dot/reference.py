@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 
 from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.formula import Argument
+from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.ops.base.contraction import Contraction, Labels, positions
 from jax_nuvec.ops.base.precision import Precision, accumulator_dtype, precision_for_lax
 from jax_nuvec.ops.base.settings import Options
@@ -63,6 +64,8 @@ class Product:
     """Whether a second weight follows `b`. Its accumulator is the epilogue's first input."""
     needs_preactivations: bool = False
     """Whether its derivatives always start from saved pre-activations, and fuse no epilogue."""
+    symmetry: Symmetry | None = None
+    """Between a's one free axis and b's, if known. The lowering finds `x @ x.T` by itself."""
 
     @property
     def epilogue(self) -> Epilogue:

@@ -19,8 +19,8 @@ from jax_nuvec.ops.sharding.shards import ShardedViews, summed_over_devices
 class ShardedProduct(ShardedViews):
     def __init__(self, lowering: Lowering[Product], views: Sequence[View]) -> None:
         super().__init__(lowering, lowering.how.contraction, views)
-        # The sharding and the epilogue's definition hold only for the whole arrays.
-        self.how = replace(lowering.how.primal, out_sharding=None)
+        # The sharding, the symmetry and the epilogue's definition hold only for the whole arrays.
+        self.how = replace(lowering.how.primal, out_sharding=None, symmetry=None)
 
     @property
     def partial_dtype(self) -> np.dtype:
