@@ -14,6 +14,7 @@ import jax_nuvec as nv
 ON_GPU = jax.default_backend() == "gpu"
 f16, bf16, f32 = np.dtype(jnp.float16), np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
 DTYPES = f16, bf16, f32
+c64 = np.dtype(jnp.complex64)
 
 # Of a sum's error, as fractions of the sum of its terms' sizes.
 F32_SUM = 2.0**-18
@@ -26,6 +27,8 @@ def import_nnx():
 
 
 def normal(rng, shape, dtype=f32):
+    if dtype == c64:
+        return np.asarray(normal(rng, shape) + 1j * normal(rng, shape), c64)
     return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import emulation
 import jax
 import numpy as np
-from checks import F32_SUM, ON_GPU, TF32_SUM, assert_close, bf16, f16, f32, widened
+from checks import F32_SUM, ON_GPU, TF32_SUM, assert_close, bf16, c64, f16, f32, normal, widened
 from hypothesis import strategies as st
 
 from jax_nuvec.gemm.methods import METHODS
@@ -18,7 +18,7 @@ from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.runtime.custom_call import GEMM_TARGET, run_program
 
-DTYPES = {"f16": f16, "bf16": bf16, "f32": f32}
+DTYPES = {"f16": f16, "bf16": bf16, "f32": f32, "c64": c64}
 KINDS = "f16", "bf16", "f32", "tf32"
 LAYOUTS = "nn", "nt", "tn", "tt"
 
@@ -51,6 +51,16 @@ def make_problem(kind, m, n, k, layout="nn", *, batch=(1,), shared="", result=No
         Accuracy.TF32 if kind == "tf32" else Accuracy.EXACT,
         inputs,
     ).numbered()
+
+
+def make_complex(problem, kinds, *, real_part=False):
+    """`kinds` has a word for a and one for b: "r", "c", or "c*" for a conjugate."""
+    a, b = (
+        x if kind == "r" else replace(x, dtype="c64", conjugated=kind == "c*")
+        for x, kind in zip((problem.a, problem.b), kinds.split(), strict=True)
+    )
+    problem = problem if real_part else problem.with_results(lambda x: replace(x, dtype="c64"))
+    return replace(problem, a=a, b=b)
 
 
 def with_outputs(problem, *expressions):
@@ -112,13 +122,20 @@ def view(buffer, problem, matrix):
     return np.lib.stride_tricks.as_strided(buffer, shape, [s * buffer.itemsize for s in strides])
 
 
+def values_of(buffers, problem, matrix):
+    values = view(widened(buffers[matrix.buffer]), problem, matrix)
+    return values.conj() if matrix.conjugated else values
+
+
 def elements(problem, matrix):
     return problem.bytes_of(matrix) // matrix.item_bytes
 
 
 def random_buffers(rng, problem):
     return [
-        rng.standard_normal(elements(problem, x), np.float32).astype(DTYPES[x.dtype])
+        normal(rng, elements(problem, x), c64)
+        if x.is_complex
+        else rng.standard_normal(elements(problem, x), np.float32).astype(DTYPES[x.dtype])
         for x in problem.operands
     ]
 
@@ -139,16 +156,30 @@ def run(problem, program, buffers):
     return result
 
 
+_CLEAN_TILES = {
+    "3xtf32": "!__any_sync(ALL_LANES, needs_fix_up)",
+    "3xf16": "!any_consumer(is_rejected)",
+}
+
+
+def without_last_kernel(program):
+    """So 3xf16's guard has only its TF32 fallback."""
+    return replace(
+        program, steps=tuple(x for x in program.steps if x.kernel.name != "nuvec_fix_up")
+    )
+
+
 def without_fix_up(program):
     def unguarded(step):
-        source, is_clean = step.kernel.source, "!__any_sync(ALL_LANES, needs_fix_up)"
-        assert is_clean in source or "3xtf32" not in step.kernel.name
-        return replace(step, kernel=replace(step.kernel, source=source.replace(is_clean, "true")))
+        source = step.kernel.source
+        for method, is_clean in _CLEAN_TILES.items():
+            assert is_clean in source or method not in step.kernel.name
+            source = source.replace(is_clean, "true")
+        return replace(step, kernel=replace(step.kernel, source=source))
 
     names = [step.kernel.name for step in program.steps]
     assert ("nuvec_fix_up" in names) == any("3xf16" in name for name in names)
-    steps = (unguarded(step) for step in program.steps if step.kernel.name != "nuvec_fix_up")
-    return replace(program, steps=tuple(steps))
+    return replace(program, steps=tuple(map(unguarded, without_last_kernel(program).steps)))
 
 
 def assert_plan_is_right(problem, plan, device, rng):
@@ -161,11 +192,9 @@ def assert_plan_is_right(problem, plan, device, rng):
 
 def assert_program_is_right(problem, plan, program, rng):
     buffers = random_buffers(rng, problem)
-    matrices = problem.a, problem.b, *problem.inputs
-    a, b, *inputs = (
-        view(widened(x), problem, matrix) for x, matrix in zip(buffers, matrices, strict=True)
-    )
+    a, b, *inputs = (values_of(buffers, problem, x) for x in problem.operands)
     expected = a @ b.swapaxes(-1, -2) + sum(inputs)
+    expected = expected if problem.result.is_complex else expected.real
     magnitude = abs(a) @ abs(b).swapaxes(-1, -2) + sum(map(abs, inputs))
     tolerance = TF32_SUM if plan.choice.method is METHODS["tf32"] else F32_SUM
     assert_close(run(problem, program, buffers), expected, magnitude, tolerance)

@@ -5,6 +5,7 @@ The stand-in knows only what a kernel knows: flat buffers, and the strides in th
 
 import math
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import cublaslt_model
@@ -17,6 +18,7 @@ from jax_nuvec.epilogue.evaluation import Epilogue, evaluate
 from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import IDENTITY, Argument
 from jax_nuvec.gemm.backends.cublaslt import Granularity
+from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.dot import lowering
@@ -60,28 +62,57 @@ def _membership(problem, sizes):
     return (places >= ends - sizes) & (places < ends)
 
 
+def _as_called(problem):
+    """Undoes the embedding of complex matrices in real ones."""
+    if not problem.b.embedding:
+        return problem
+    a, b = (x.as_complex if x.embedding else x for x in (problem.a, problem.b))
+    if problem.parts == 1:
+        return replace(problem, a=a, b=replace(b, conjugated=not b.conjugated))
+    return replace(problem.with_results(lambda x: x.as_complex), a=a, b=b)
+
+
+def _to_tf32(x):
+    if jnp.iscomplexobj(x):
+        return lax.complex(_to_tf32(x.real), _to_tf32(x.imag))
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+
+
+def _mirrored(acc, symmetry):
+    """So a symmetry that is wrongly claimed gives a wrong result here too."""
+    rows, columns = (lax.broadcasted_iota(jnp.int32, acc.shape, acc.ndim - i) for i in (2, 1))
+    if symmetry is Symmetry.SYMMETRIC:
+        return jnp.where(rows >= columns, acc, acc.mT)
+    on_or_above = jnp.where(rows == columns, acc.real.astype(acc.dtype), acc.mT.conj())
+    return jnp.where(rows > columns, acc, on_or_above)
+
+
 def run_plan(plan, device, operands, result):
     """A read out of bounds, or an element left unwritten, shows as NaN."""
-    problem, (likes, structure) = plan.problem, jax.tree.flatten(result)
+    problem, (likes, structure) = _as_called(plan.problem), jax.tree.flatten(result)
     in_group = problem.groups and _membership(problem, operands[problem.groups.buffer])
 
     def read(matrix):
         buffer = operands[matrix.buffer].ravel()
         assert buffer.dtype == JAX_DTYPES[matrix.dtype]
         values = buffer.at[_offsets(matrix, problem.batch)].get(mode="fill", fill_value=math.nan)
-        return values.astype(jnp.float32)
+        values = values.conj() if matrix.conjugated else values
+        return values if matrix.is_complex else values.astype(jnp.float32)
 
     def multiply(b):
         a, b = read(problem.a), read(b)
         if problem.is_ragged_in_k:
             a, b = (jnp.where(in_group[..., None, :], x, 0) for x in (a, b))
         if plan.choice.method.name == "tf32":
-            a, b = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) for x in (a, b))
-        return jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
+            a, b = map(_to_tf32, (a, b))
+        with jax.numpy_dtype_promotion("standard"):
+            acc = jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
+        acc = acc if problem.result.is_complex else acc.real
+        return _mirrored(acc, problem.symmetry) if problem.symmetry else acc
 
     def write(matrix, like, values):
         assert like.dtype == JAX_DTYPES[matrix.dtype]
-        blank = jnp.full(like.size, math.nan, jnp.float32)
+        blank = jnp.full(like.size, math.nan, like.dtype if matrix.is_complex else jnp.float32)
         offsets = _offsets(matrix, problem.batch)
         if problem.is_ragged_in_m:
             values, offsets = jnp.where(in_group[..., None], values, 0).sum(0), offsets[0]

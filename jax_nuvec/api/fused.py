@@ -58,7 +58,8 @@ def _gemm_inputs(
         inputs.pop("beta", None)
         return inputs
     # A kernel widens narrower floats as it reads them.
-    return {**inputs, "c": c if c.dtype in (jnp.float16, jnp.bfloat16) else c.astype(wide)}
+    is_narrow = c.dtype in (jnp.float16, jnp.bfloat16)
+    return {**inputs, "c": c if is_narrow and wide != jnp.complex64 else c.astype(wide)}
 
 
 @functools.cache
@@ -172,6 +173,8 @@ def _fuse(
                 fused.gated() if len(weights) > 1 else fused, weak_type=result.weak_type
             )
             return multiply(fused, a, *weights, *translation.inputs(*arrays))
+    elif bare.dtype == jnp.complex64 and traced.jaxpr.eqns:
+        bare = replace(bare, why_unfused="only gemm has an epilogue for complex64")
     accumulators = [multiply(bare, a, b) for b in weights]
     return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *accumulators, *arrays)[0]
 

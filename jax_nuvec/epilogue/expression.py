@@ -12,6 +12,9 @@ from jax_nuvec.epilogue.shortcuts import with_shortcuts
 
 def _literal(constant: Constant) -> str:
     value = constant.value.item()
+    if isinstance(value, complex):
+        halves = constant.bits[:4], constant.bits[4:]
+        return f"c64{{{', '.join(_literal(Constant(x, np.dtype(np.float32))) for x in halves)}}}"
     if not isinstance(value, float):
         return str(int(value))
     if math.isfinite(value):
@@ -27,8 +30,8 @@ def _text(step: Operation, names: Sequence[str], types: Sequence[str], approxima
     return template.format(*operands) if isinstance(template, str) else template(operands, params)
 
 
-def cuda_expression(formula: Formula, *, approximate: bool = False) -> str:
-    """In terms of `sum`, `x0`, `x1` and so on, as `Output.expression` is."""
+def cuda_expression(formula: Formula, *, approximate: bool = False, wide: str = "f32") -> str:
+    """In terms of `sum`, `x0`, `x1` and so on, as `Output.expression` is. They have type `wide`."""
     formula = with_shortcuts(formula) if approximate else formula
     names: list[str] = []
     types: list[str] = []
@@ -36,13 +39,13 @@ def cuda_expression(formula: Formula, *, approximate: bool = False) -> str:
     for index, step in enumerate(formula):
         if isinstance(step, Argument):
             names.append(f"x{step.position - 1}" if step.position else "sum")
-            types.append("f32")
+            types.append(wide)
             continue
         if isinstance(step, Constant):
             text = _literal(step)
         else:
             text = _text(step, names, types, approximate)
         names.append(f"v{index}")
-        types.append(CUDA_TYPES[step.dtype.name])
+        types.append("c64" if step.dtype == np.complex64 else CUDA_TYPES[step.dtype.name])
         lines.append(f"const {types[-1]} {names[-1]} = {text};")
     return "\n".join(["[&] {", *lines, f"return {names[-1]};", "}()"]) if lines else names[-1]

@@ -1,7 +1,7 @@
 """The CUDA text of each element-wise JAX primitive.
 
-Values are `f32`, `int` or `bool`; narrower floats are held as `f32`. A template's `{0}`, `{1}` and
-so on are names, so it may repeat them.
+Values are `f32`, `c64`, `int` or `bool`; narrower floats are held as `f32`. A template's `{0}`,
+`{1}` and so on are names, so it may repeat them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -131,6 +131,8 @@ OPERATIONS: dict[str, dict[str, Template]] = {
         "shift_right_logical": "u32({1}) < 32 ? int(u32({0}) >> {1}) : 0",
         "sign": "({0} > 0) - ({0} < 0)",
     },
+    # What `gemm` and its derivatives need.
+    "c64": {name: f"{{0}} {sign} {{1}}" for name, sign in {**_ARITHMETIC, "eq": "=="}.items()},
     "bool": {**_FOR_WHOLE_NUMBERS, "not": "!{0}"},
 }
 """By the type of the first operand, then by the primitive's name."""

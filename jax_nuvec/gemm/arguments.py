@@ -1,7 +1,8 @@
 """The components that the product kernels and their passes share."""
 
-from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Matrix, Problem, ceil_div
+from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Matrix, Problem, Symmetry, ceil_div
 from jax_nuvec.gemm.tiling import Schedule, Tile, index_type, shifted_staging_bytes, subtile_n
+from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.arguments import Member, Members, Pointer, Struct
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address
@@ -24,18 +25,25 @@ def matrix_struct(matrix: Matrix, element: str) -> Struct:
     return Struct(f"Matrix<{element}>", members)
 
 
+def embedding_type(matrix: Matrix) -> str:
+    """For kernels/ptx/complex.cuh."""
+    rows, columns = matrix.embedding or (1, 1)
+    return f"Embedding<{rows}, {columns}, {str(matrix.conjugated).lower()}>"
+
+
 def operands(a: Matrix, b: Matrix) -> Component:
     members, settings = {}, Settings()
     for name, matrix in {"A": a, "B": b}.items():
         members[name.lower()] = matrix_struct(matrix, f"const Element{name}")
         settings |= {f"Element{name}": matrix.dtype, f"{name}_K_MAJOR": matrix.is_row_major}
+        settings[f"Embedding{name}"] = embedding_type(matrix)
     return Component(members, settings)
 
 
 def scheduler(
     sizes: tuple[int, int, int],
     batch: tuple[int, ...],
-    schedule: Schedule,
+    schedule: Schedule | TriangularSchedule,
     part_depth: int = 0,
     groups: Groups | None = None,
 ) -> Component:
@@ -43,7 +51,12 @@ def scheduler(
     m, n, k = sizes
     axes = _per_batch_axis(batch, 1)
     shape = Struct("Shape", {"m": m, "n": n, "k": k, "part_depth": part_depth, "batch": axes})
-    tiles = Struct("Schedule", schedule._asdict())
+    counts = schedule._asdict()
+    tiles = Struct("Schedule", {name: counts.pop(name) for name in Schedule._fields})
+    if isinstance(schedule, TriangularSchedule):
+        tiles = Struct(
+            "TriangularSchedule", {"tiles": tiles, **counts}, "scheduler/triangular_scheduler.cuh"
+        )
     if groups:
         group_sizes = Pointer("const int", Address(groups.buffer))
         members: Members = {"dense": tiles, "sizes": group_sizes, "sizes_stride": groups.stride}
@@ -58,16 +71,21 @@ def scheduler(
     return Component({"shape": shape, "schedule": tiles}, settings)
 
 
-def result_tiles(problem: Problem, tile: Tile, schedule: Schedule) -> Component:
-    """The outputs' matrices, and the scheduler of their tiles."""
+def result_tiles(
+    problem: Problem, tile: Tile, schedule: Schedule | TriangularSchedule
+) -> Component:
+    """The outputs' matrices, then any mirror images of them, and the scheduler of their tiles."""
     sizes = problem.m, problem.n, problem.k
     tiles = scheduler(sizes, problem.batch, schedule, problem.part_depth, problem.groups)
-    results: list[Member] = [matrix_struct(x, x.dtype) for x in problem.results]
+    results: list[Member] = [matrix_struct(x, x.dtype) for x in problem.destinations]
     settings: Settings = {
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
         "Result": problem.result.dtype,
+        "PARTS": problem.parts,
+        "MIRRORS": problem.symmetry is not None,
+        "HERMITIAN": problem.symmetry is Symmetry.HERMITIAN,
         "LAUNCHES_DEPENDENTS": problem.part_depth > 0,
     }
     return Component({"results": results, **tiles.members}, tiles.settings | settings)
@@ -77,7 +95,8 @@ def direct_tiles(problem: Problem, tile: Tile, k_lanes: int) -> tuple[Grid, Comp
     """For kernels/impls/direct.cuh, whose tile is one thread's."""
     schedule = Schedule.of_product(problem, tile.m, tile.n)
     members, settings, _ = result_tiles(problem, tile, schedule)
-    settings |= {"K_LANES": k_lanes, "RESULT_RUN": problem.result.longest_run(tile.n)}
+    run = problem.result.longest_run(tile.n) if problem.result.is_row_major else problem.parts
+    settings |= {"K_LANES": k_lanes, "RESULT_RUN": run}
     grid = Grid(ceil_div(schedule.total * k_lanes, DIRECT_THREADS), DIRECT_THREADS)
     return grid, Component(members, settings)
 
@@ -93,7 +112,7 @@ def store_settings(
         "STAGING_BYTES": staging_bytes,
         "RESULT_TRANSPOSED": not problem.result.is_row_major,
         "RESULT_RUN": problem.result.longest_run(8),
-        "SHIFTS_ROWS": shifted_staging_bytes(warp_tile_n, problem.result) > 0,
+        "SHIFTS_ROWS": shifted_staging_bytes(warp_tile_n, problem) > 0,
         "HAS_STMATRIX": device.capabilities.has_wgmma,
         "STORE_BY_TMA": False,
         "EVICT_RESULT_FIRST": False,

@@ -9,8 +9,9 @@ from jax_nuvec.runtime.source import Component
 
 
 def _input(matrix: Matrix) -> Struct:
+    matrix = matrix.as_complex if matrix.embedding else matrix
     columns = {0: "SHARED", 1: "CONTIGUOUS"}.get(matrix.column_stride, "STRIDED")
-    if matrix.column_stride == 1 and matrix.longest_run(2) == 2:
+    if matrix.column_stride == 1 and matrix.longest_run(2) == 2 and not matrix.is_complex:
         columns = "ALIGNED_PAIRS"
     kind = f"EpilogueInput<{matrix.dtype}, {int(matrix.row_stride != 0)}, {columns}>"
     return matrix_struct(matrix, matrix.dtype)._replace(type=kind)
@@ -20,17 +21,18 @@ def _evaluator(output: int, expression: str, values: dict[str, str]) -> str:
     """Reads only the values that it names, since the compiler cannot drop a read by shuffles."""
     named = (x for x in values if re.search(rf"\b{x}\b", expression))
     return f"""
-  f32 operator()(OutputIndex<{output}>, f32 sum, const Window& window, u32 row, u32 column,
-                 f32 gate = 0) const {{
-    {"".join(f"const f32 {x} = {values[x]};" for x in named)}
-    return {expression};
+  f32 operator()(OutputIndex<{output}>, f32 own, const Window& window, u32 row, u32 column,
+                 f32 other = 0) const {{
+    const auto sum = whole_value<PARTS>(own, other, column);
+    {"".join(f"const auto {x} = {values[x]};" for x in named)}
+    return part_at({expression}, column);
   }}"""
 
 
 def epilogue(problem: Problem) -> Component:
     inputs = {f"input{i}": _input(matrix) for i, matrix in enumerate(problem.inputs)}
     reads = [f"{name}.read(window, row, column)" for name in inputs]
-    values = {f"x{i}": x for i, x in enumerate(["gate", *reads] if problem.gate else reads)}
+    values = {f"x{i}": x for i, x in enumerate(["other", *reads] if problem.gate else reads)}
     calls = "".join(_evaluator(i, x.expression, values) for i, x in enumerate(problem.outputs))
     source = f"""
 struct PrefetchedEpilogue {{

@@ -19,11 +19,13 @@ def _xla_us(problem: Problem, device: Device) -> float:
     bare = Problem(
         problem.batch, problem.a, problem.b, (Output(result),), problem.accuracy
     ).numbered()
+    is_complex = problem.a.is_complex or problem.b.is_complex
     time = xla.time_share * estimate(choose_plan(bare, device), device)
     if not _is_by_a_vector(problem):
         time = max(time, problem.matrices * xla.us_per_matrix)
-        flops = 2 * problem.matrices * problem.m * problem.n * problem.k
-        if problem.a.dtype == "f32" and problem.accuracy is Accuracy.EXACT:
+        # XLA makes a real operand complex too.
+        flops = (8 if is_complex else 2) * problem.matrices * problem.m * problem.n * problem.k
+        if problem.a.real_dtype == "f32" and problem.accuracy is Accuracy.EXACT:
             time = max(time, flops / xla.true_f32_flop_per_us)
         elif min(x.alignment for x in (problem.a, problem.b, result)) < TMA_ALIGNMENT // 2:
             time = max(time, flops / xla.unaligned_flop_per_us)
@@ -36,7 +38,9 @@ def _xla_us(problem: Problem, device: Device) -> float:
 def why_no_gain(problem: Problem, plan: Plan, device: Device) -> str | None:
     if device.rates.xla is None:
         return f"no gain has been measured on the {device.name}"
-    is_rounded = problem.a.dtype == "f32" and Accuracy.EXACT not in plan.choice.method.accuracies
+    is_rounded = (
+        problem.a.real_dtype == "f32" and Accuracy.EXACT not in plan.choice.method.accuracies
+    )
     if is_rounded and _is_by_a_vector(problem):
         return "XLA multiplies by a vector in true f32"
     if _xla_us(problem, device) < _MARGIN * estimate(plan, device):

@@ -80,6 +80,9 @@ class Backend:
     """The K for which it serves `batch_invariant`, with one order of summation for every tile."""
     takes_gate: bool = False
     takes_groups: bool = False
+    takes_complex: bool = True
+    mirrors: bool = False
+    """Whether it computes one triangle of a symmetric result. If not, both get the same bits."""
     takes_padded_rows: bool = False
     """Whether it repacks only to align rows, so that XLA may pad them instead."""
 
@@ -87,7 +90,7 @@ class Backend:
 @dataclass(frozen=True)
 class Plan:
     problem: Problem
-    """The caller's, swapped as chosen."""
+    """The caller's, swapped as chosen, and real."""
     kernel: KernelPlan
     first_slab: Problem | None = None
     """What `kernel` is for, if the problem is cut up to bound its workspace."""

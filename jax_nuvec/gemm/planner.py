@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jax_nuvec.gemm import tunings
 from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.embedding import as_real, orientations
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice, Plan
@@ -42,13 +43,16 @@ _FREE = Constraints()
 
 @functools.lru_cache(maxsize=16)
 def _oriented(problem: Problem, swapped: bool) -> Problem:
-    return problem.swapped if swapped else problem
+    return as_real(problem.swapped if swapped else problem)
 
 
 def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     """None if the choice cannot run the problem on the device, or is not accurate enough."""
     backend, method = BACKENDS.get(choice.kernel), choice.method
     if not (backend and method.serves(problem) and backend.runs(method, device)):
+        return None
+    is_complex = problem.a.is_complex or problem.b.is_complex
+    if choice.swapped not in orientations(problem) or (is_complex and not backend.takes_complex):
         return None
     # A gate and groups belong to one side of the product, and to the whole of K.
     is_rearranged = choice.swapped or choice.splits > 1
@@ -91,16 +95,18 @@ def _ways(
     """Kernels and methods, and whether to swap the operands."""
     methods = [method for method in METHODS.values() if method.serves(problem)]
     pairs = [(x, y) for x in BACKENDS.values() for y in methods if x.runs(y, device)]
+    swaps = orientations(problem)
     if constraints.batch_invariant:
         # The batch may lie along M or N, so K alone must pick the kernel and the method.
-        backend, method = next(pair for pair in pairs if problem.k in pair[0].invariant_depths)
-        swaps = (False, True) if method.is_commutative else (False,)
-        return [(backend, method, swapped) for swapped in swaps]
+        depth = _oriented(problem, swaps[0]).k
+        backend, method = next(pair for pair in pairs if depth in pair[0].invariant_depths)
+        keeps_bits = method.is_commutative and not problem.result.is_complex
+        return [(backend, method, swapped) for swapped in (swaps if keeps_bits else swaps[:1])]
     if tile := constraints.tile:
         sizes = {(x, y): x.tile_sizes(y) for x, y in pairs if x.tile_sizes}
         forced = next((x for (x, _), legal in sizes.items() if tile.is_among(legal)), pairs[0][0])
         pairs = [(backend, method) for backend, method in pairs if backend is forced]
-    return [(*pair, swapped) for swapped in (False, True) for pair in pairs]
+    return [(*pair, swapped) for swapped in swaps for pair in pairs]
 
 
 def _splits_to_try(plan: Plan, device: Device) -> set[int]:

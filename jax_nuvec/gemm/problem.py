@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 MAX_BATCH_AXES = 3
 """As many as a tensor map has room for. Splitting K may add one."""
-ITEM_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "row_scale": 8}
+ITEM_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "c64": 8, "row_scale": 16}
 TMA_ALIGNMENT = 16
 CACHE_LINE, SECTOR_BYTES = 128, 32
 
@@ -43,6 +43,13 @@ class Symmetry(Enum):
     HERMITIAN = "Hermitian"
 
 
+class Embedding(NamedTuple):
+    """How many rows and columns of a real matrix stand for one complex value. See embedding.py."""
+
+    rows: int = 1
+    columns: int = 1
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Strides count elements. An axis that is shared, or of size 1, has stride 0.
@@ -59,6 +66,64 @@ class Matrix:
     buffer: int = -1
     """Which of the custom call's holds it. `Problem.numbered` says."""
     offset_bytes: int = 0
+    conjugated: bool = False
+    """Whether the values are the conjugates of those in memory."""
+    embedding: Embedding | None = None
+    """If this real matrix stands for a complex one. Its strides then hold from value to value."""
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype == "c64"
+
+    @property
+    def real_dtype(self) -> str:
+        return "f32" if self.is_complex else self.dtype
+
+    def embedded(self, embedding: Embedding) -> Self:
+        def stride(size: int, complex_stride: int, parts: int) -> int:
+            return 1 if (size, parts) == (1, 2) else 2 * complex_stride // parts
+
+        return replace(
+            self,
+            dtype="f32",
+            rows=self.rows * embedding.rows,
+            columns=self.columns * embedding.columns,
+            row_stride=stride(self.rows, self.row_stride, embedding.rows),
+            column_stride=stride(self.columns, self.column_stride, embedding.columns),
+            batch_strides=tuple(2 * x for x in self.batch_strides),
+            embedding=embedding,
+        )
+
+    @property
+    def as_complex(self) -> Self:
+        """Undoes `embedded`."""
+        assert self.embedding
+        rows, columns = self.embedding
+        return replace(
+            self,
+            dtype="c64",
+            rows=self.rows // rows,
+            columns=self.columns // columns,
+            row_stride=self.row_stride * rows // 2,
+            column_stride=self.column_stride * columns // 2,
+            batch_strides=tuple(x // 2 for x in self.batch_strides),
+            embedding=None,
+        )
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether its strides alone give its values, as they do for any real matrix."""
+        side_by_side = (1, 2) if self.is_row_major else (2, 1)
+        return not self.embedding or (self.embedding == side_by_side and not self.conjugated)
+
+    @property
+    def mirrored(self) -> Self:
+        """Of a result: where each value's mirror image goes."""
+        return (
+            self.as_complex.transposed.embedded(self.embedding)
+            if self.embedding
+            else self.transposed
+        )
 
     @property
     def item_bytes(self) -> int:
@@ -72,15 +137,21 @@ class Matrix:
             columns=self.rows,
             row_stride=self.column_stride,
             column_stride=self.row_stride,
+            embedding=self.embedding and Embedding(*self.embedding[::-1]),
         )
 
     @property
     def is_row_major(self) -> bool:
+        if self.embedding:
+            return self.as_complex.is_row_major
         return self.column_stride == 1 or self.row_stride != 1
 
     @property
     def as_stored(self) -> Self:
         """This matrix or its transpose, whichever has contiguous rows."""
+        if self.embedding:
+            parts = self.as_complex.as_stored.embedded(Embedding(1, 2))
+            return replace(parts, conjugated=False, embedding=None)
         return self if self.is_row_major else self.transposed
 
     @property
@@ -96,6 +167,8 @@ class Matrix:
         return math.gcd(most, 16 // self.item_bytes, self.offset_bytes // self.item_bytes, *sizes)
 
     def bytes_in(self, batch: tuple[int, ...]) -> int:
+        if self.embedding:
+            return self.as_complex.bytes_in(batch)
         rows = self.rows if self.row_stride else 1
         columns = self.columns if self.column_stride else 1
         return math.prod(self.own_batch(batch)) * rows * columns * self.item_bytes
@@ -128,7 +201,10 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Each output is a function of `a @ b.T` and the inputs. `a` is M × K, and `b` is N × K."""
+    """Each output is a function of `a @ b.T` and the inputs. `a` is M × K, and `b` is N × K.
+
+    With complex operands, a real result takes the product's real part.
+    """
 
     batch: tuple[int, ...]
     """One to MAX_BATCH_AXES sizes, fastest first."""
@@ -145,6 +221,12 @@ class Problem:
     has_heavy_epilogue: bool = False
     """Whether it needs registers of its own."""
     groups: Groups | None = None
+    symmetry: Symmetry | None = None
+
+    @property
+    def parts(self) -> int:
+        """How many neighbouring accumulators make one value of the result."""
+        return 2 if self.result.embedding else 1
 
     @property
     def is_ragged_in_m(self) -> bool:
@@ -165,6 +247,11 @@ class Problem:
     @property
     def results(self) -> tuple[Matrix, ...]:
         return tuple(output.matrix for output in self.outputs)
+
+    @property
+    def destinations(self) -> tuple[Matrix, ...]:
+        """Where an accumulator is stored: the results, and then their mirror images."""
+        return *self.results, *(x.mirrored for x in self.results if self.symmetry)
 
     @property
     def operands(self) -> tuple[Matrix, ...]:
@@ -229,6 +316,12 @@ class Problem:
             groups=self.groups and self.groups._replace(buffer=next(numbers)),
             outputs=tuple(x._replace(matrix=number(x.matrix)) for x in self.outputs),
         )
+
+    def of_one_array(self) -> Self:
+        """For a numbered problem whose `b` has been found to be `a`, or its conjugate."""
+        is_hermitian = self.result.is_complex and self.a.conjugated != self.b.conjugated
+        symmetry = Symmetry.HERMITIAN if is_hermitian else Symmetry.SYMMETRIC
+        return replace(self, b=replace(self.b, buffer=self.a.buffer), symmetry=symmetry)
 
     def with_groups(self, groups: Groups) -> Self:
         def by_rows(x: Matrix) -> Matrix:

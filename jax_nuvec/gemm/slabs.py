@@ -58,7 +58,9 @@ def _halves(slab: Problem) -> Iterator[Problem]:
     first_axis = len(slab.batch) if slab.groups else 0
     if slab.is_ragged_in_m:
         first_axis += 1
-    for axis, size in enumerate(sizes[first_axis:], first_axis):
+    # A slab of a symmetric result would have its mirror image in another.
+    end = len(slab.batch) if slab.symmetry else len(sizes)
+    for axis, size in enumerate(sizes[first_axis:end], first_axis):
         half = round_up(ceil_div(size, 2), 1 if axis < len(slab.batch) else _GRANULE)
         if half < size:
             yield _slab(slab, (0,) * len(sizes), (*sizes[:axis], half, *sizes[axis + 1 :]))

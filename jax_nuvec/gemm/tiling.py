@@ -13,6 +13,7 @@ from jax_nuvec.gemm.problem import (
     Problem,
     ceil_div,
 )
+from jax_nuvec.gemm.triangle import TriangularSchedule
 
 WARP_TILE_M, WARPGROUP_ROWS = 16, 64
 # Kernels count in 32 bits up to here, which leaves room for a tile that starts past the edge.
@@ -66,6 +67,13 @@ class Schedule(NamedTuple):
         return dense._replace(total=dense.total // dense.down * down)
 
 
+def tensor_core_schedule(
+    problem: Problem, rows: int, columns: int, group_rows: int = 1
+) -> Schedule | TriangularSchedule:
+    kind = TriangularSchedule if problem.symmetry else Schedule
+    return kind.of_product(problem, rows, columns, group_rows)
+
+
 def index_type(*sizes: int) -> str:
     """Indices have 32 bits where that is enough. Offsets always have 64."""
     return "u32" if max(sizes) <= LARGEST_NARROW_INDEX else "u64"
@@ -73,7 +81,7 @@ def index_type(*sizes: int) -> str:
 
 def expected_tiles(problem: Problem, rows: int, columns: int) -> int:
     if not problem.is_ragged_in_m:
-        return Schedule.of_product(problem, rows, columns).total
+        return tensor_core_schedule(problem, rows, columns).total
     groups = min(problem.batch[0], problem.m)
     # The last tile of a group is half full on average, and a small group still takes one.
     down = max(groups, round(problem.m / rows + groups / 2))
@@ -94,9 +102,11 @@ def subtile_n(warp_tile_n: int, result: Matrix) -> int:
     return widest_swizzle(warp_tile_n * result.item_bytes) // result.item_bytes
 
 
-def shifted_staging_bytes(warp_tile_n: int, result: Matrix) -> int:
+def shifted_staging_bytes(warp_tile_n: int, problem: Problem) -> int:
     """What a warp needs to store as shifted_rows.cuh does, or 0 where that does not pay."""
+    result = problem.result
     is_unaligned = result.longest_run(16) * result.item_bytes < TMA_ALIGNMENT
-    if not (is_unaligned and result.is_row_major and warp_tile_n * result.item_bytes > CACHE_LINE):
+    is_by_rows = result.is_row_major and not problem.symmetry
+    if not (is_unaligned and is_by_rows and warp_tile_n * result.item_bytes > CACHE_LINE):
         return 0
     return WARP_TILE_M * (widest_swizzle(warp_tile_n * result.item_bytes) + SECTOR_BYTES)

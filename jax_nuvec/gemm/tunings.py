@@ -60,12 +60,13 @@ def device_key(device: Device) -> str:
 def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
     def described(matrix: Matrix) -> str:
         strides = matrix.row_stride, matrix.column_stride, *matrix.batch_strides
-        return f"{matrix.dtype}({','.join(map(str, strides))})"
+        return f"{matrix.dtype}{'*' * matrix.conjugated}({','.join(map(str, strides))})"
 
     sizes = "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k)))
     matrices = map(described, (problem.a, problem.b, problem.result, *problem.inputs))
     is_saving = len(problem.outputs) > 1
     traits = {"gated": problem.gate, "saving": is_saving, "invariant": batch_invariant}
+    traits |= {"symmetric": problem.symmetry, "one-array": problem.a.buffer == problem.b.buffer}
     return " ".join([sizes, *matrices, problem.accuracy.value, *filter(traits.get, traits)])
 
 

@@ -16,9 +16,9 @@ from jax_nuvec.gemm.problem import (
     power_of_two_from,
     round_up,
 )
-from jax_nuvec.runtime.arguments import Members
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
+from jax_nuvec.runtime.source import Component
 
 _SPARE_BYTES = 64_000_000
 
@@ -46,6 +46,11 @@ class OperandPass(Pass):
     verb: ClassVar[str]
     """For `explain`."""
 
+    @property
+    def moved_bytes(self) -> int:
+        """Without the copy's padding."""
+        return (3 if self.source.embedding == (2, 2) else 2) * self.source.bytes_in(self.batch)
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -55,15 +60,17 @@ class Workspace:
     size: int = 0
     passes_before: tuple[OperandPass, ...] = ()
     passes_after: tuple[Pass, ...] = ()
-    main_loop_members: Members = field(default_factory=dict, compare=False)
-    """Of the kernel's `MainLoop`. They follow from the passes."""
+    main_loop: Component = field(default=Component({}, {}), compare=False)
+    """The members of the kernel's `MainLoop`, and its settings. They follow from the passes."""
 
 
 def usual_workspace_limit(problem: Problem) -> int:
     """However much memory there is, no speed is worth more than this."""
     if problem.groups and problem.a.dtype != "f32":
         return _SPARE_BYTES
-    return problem.bytes_of(problem.a) + problem.bytes_of(problem.b) + _SPARE_BYTES
+    # A complex operand's copy may hold each value twice.
+    copies = 2 if problem.a.is_complex and problem.b.is_complex else 1
+    return copies * (problem.bytes_of(problem.a) + problem.bytes_of(problem.b)) + _SPARE_BYTES
 
 
 def _dense(
@@ -75,9 +82,14 @@ def _dense(
     return Matrix(dtype, rows, columns, pitch, 1, tuple(strides), buffer)
 
 
-def partials_run(stored_result: Matrix) -> int:
+def partials_run(columns: int) -> int:
     """How many partial sums are moved at a time; their rows are padded to a multiple."""
-    return power_of_two_from(stored_result.columns, 1, 4)
+    return power_of_two_from(columns, 1, 4)
+
+
+def transposes_partials(result: Matrix) -> bool:
+    """They lie as the result does, except that a complex value's parts must share a row."""
+    return not (result.is_row_major or result.embedding)
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,11 +100,17 @@ def split_along_k(problem: Problem, depth: int) -> Problem:
     kept = len(problem.batch) if problem.matrices > 1 else 0
     batch = *problem.batch[:kept], ceil_div(problem.k, depth)
     a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
-    stored = problem.result.as_stored
-    pitch = round_up(stored.columns, partials_run(stored))
+    is_transposed = transposes_partials(problem.result)
+    stored = problem.result.transposed if is_transposed else problem.result
+    pitch = round_up(stored.columns, partials_run(stored.columns))
     partials = _dense("f32", batch, stored.rows, pitch, pitch, problem.workspace_buffer)
-    partials = partials if problem.result.is_row_major else partials.transposed
-    return Problem(batch, a, b, (Output(partials),), problem.accuracy, part_depth=depth)
+    partials = (
+        partials.transposed if is_transposed else replace(partials, embedding=stored.embedding)
+    )
+    outputs = (Output(partials),)
+    return Problem(
+        batch, a, b, outputs, problem.accuracy, part_depth=depth, symmetry=problem.symmetry
+    )
 
 
 class Allocator:

@@ -1,5 +1,6 @@
-"""Sees through the transposes and broadcasts that feed a product, so that XLA need not copy."""
+"""Sees through the transposes, broadcasts and conjugates before a product, which XLA would copy."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ class View(NamedTuple):
 
     source: Any
     strides: tuple[int, ...]
+    conjugated: bool = False
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -40,20 +42,43 @@ def _restates_sharding(value: Any) -> bool:
     return see_through(operand).source != operand
 
 
-def see_through(value: Any, *, on_explicit_mesh: bool = False) -> View:
+def _conjugated_by(value: Any) -> Any:
+    """The `z` of `complex(real(z), -imag(z))`, which is how JAX lowers a conjugate."""
+    if producer_name(value) != "stablehlo.complex":
+        return None
+    real, negated = value.owner.operands
+    if (producer_name(real), producer_name(negated)) != ("stablehlo.real", "stablehlo.negate"):
+        return None
+    (z,), (imaginary,) = real.owner.operands, negated.owner.operands
+    is_of_z = producer_name(imaginary) == "stablehlo.imag" and imaginary.owner.operands[0] == z
+    return z if is_of_z and z.type == value.type else None
+
+
+def _strides_after(value: Any, strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Given those of its producer's operand. None if the producer moves the data."""
     shape, producer, name = shape_of(value), value.owner, producer_name(value)
+    if name == "stablehlo.transpose":
+        return tuple(strides[axis] for axis in producer.attributes["permutation"])
+    if name == "stablehlo.broadcast_in_dim":
+        kept = dict(zip(producer.attributes["broadcast_dimensions"], strides, strict=True))
+        return tuple(kept.get(axis, 0) for axis in range(len(shape)))
+    before = zip(shape_of(producer.operands[0]), strides, strict=True)
+    axes = [(size, stride) for size, stride in before if size != 1]
+    if [size for size, _ in axes] == [size for size in shape if size != 1]:
+        return tuple(0 if size == 1 else axes.pop(0)[1] for size in shape)
+    return None
+
+
+def see_through(value: Any, *, on_explicit_mesh: bool = False, conjugates: bool = False) -> View:
+    look = functools.partial(see_through, on_explicit_mesh=on_explicit_mesh, conjugates=conjugates)
     # XLA would also gather an array once for each statement that a product reads it through.
     if on_explicit_mesh and _restates_sharding(value):
-        return see_through(producer.operands[0], on_explicit_mesh=True)
-    if name in _VIEWS:
-        source, strides = see_through(producer.operands[0], on_explicit_mesh=on_explicit_mesh)
-        if name == "stablehlo.transpose":
-            return View(source, tuple(strides[axis] for axis in producer.attributes["permutation"]))
-        if name == "stablehlo.broadcast_in_dim":
-            kept = dict(zip(producer.attributes["broadcast_dimensions"], strides, strict=True))
-            return View(source, tuple(kept.get(axis, 0) for axis in range(len(shape))))
-        before = zip(shape_of(producer.operands[0]), strides, strict=True)
-        axes = [(size, stride) for size, stride in before if size != 1]
-        if [size for size, _ in axes] == [size for size in shape if size != 1]:
-            return View(source, tuple(0 if size == 1 else axes.pop(0)[1] for size in shape))
-    return View(value, dense_strides(shape))
+        return look(value.owner.operands[0])
+    if conjugates and (z := _conjugated_by(value)) is not None:
+        view = look(z)
+        return view._replace(conjugated=not view.conjugated)
+    if producer_name(value) in _VIEWS:
+        view = look(value.owner.operands[0])
+        if (strides := _strides_after(value, view.strides)) is not None:
+            return view._replace(strides=strides)
+    return View(value, dense_strides(shape_of(value)))

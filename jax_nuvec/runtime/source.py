@@ -44,7 +44,7 @@ def _read(name: str) -> str:
 
 
 def _headers(arguments: Struct, settings: Settings) -> dict[str, str]:
-    config = ['#include "ptx/numbers.cuh"', "#define MEMBERS_OF(name) name##_MEMBERS"]
+    config = ['#include "ptx/complex.cuh"', "#define MEMBERS_OF(name) name##_MEMBERS"]
     for name, value in settings.items():
         kind = "i64" if isinstance(value, np.int64) else type(value).__name__
         constant = f"[[maybe_unused]] constexpr {kind} {name} = {str(value).lower()};"

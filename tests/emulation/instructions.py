@@ -47,6 +47,7 @@ INSTRUCTIONS = {
     r"elect\.sync": "{0} = emulator::elect({1})",
     r"shfl\.sync\.idx\.b32": "{0} = __shfl_sync({4}, {1}, {2})",
     r"bar(rier)?\.sync": "emulator::barrier_sync({all})",
+    r"bar\.red\.or\.pred": "{0} = emulator::barrier_sync({rest}) > 0",
     r"bar(rier)?\.arrive": "emulator::barrier_arrive({all})",
     r"barrier\.cluster\.arrive(\.relaxed|\.release)?(\.aligned)?": "emulator::cluster_arrive()",
     r"barrier\.cluster\.wait(\.acquire)?(\.aligned)?": "emulator::cluster_wait()",

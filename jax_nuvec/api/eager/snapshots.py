@@ -74,6 +74,10 @@ class Describer:
         return "again", place
 
     def operand(self, array: Any) -> Description:
+        """An array that is given twice stays one, so that a product can see its symmetry."""
+        for place, earlier in enumerate(self.arrays):
+            if earlier is array and getattr(array, "ndim", 0) > 1:
+                return "operand", place
         self.arrays.append(array)
         return "operand", len(self.arrays) - 1
 

@@ -16,7 +16,14 @@ from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import CACHE_LINE, Matrix, Problem, ceil_div, power_of_two_from
+from jax_nuvec.gemm.problem import (
+    CACHE_LINE,
+    Embedding,
+    Matrix,
+    Problem,
+    ceil_div,
+    power_of_two_from,
+)
 from jax_nuvec.gemm.tiling import LARGEST_GRID, Schedule, Tile, useful_sizes
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
@@ -34,6 +41,21 @@ _SPARE_THREADS_PER_SM = 8192
 _TINY_TERMS = 2**18
 
 
+def _block(operand: Matrix) -> Embedding:
+    return operand.embedding or Embedding()
+
+
+def _spacing(operand: Matrix) -> int:
+    """Elements of memory for each of the operand's, along its contiguous axis."""
+    along = _block(operand).columns if operand.is_row_major else _block(operand).rows
+    return 2 // along if operand.embedding else 1
+
+
+def _can_store(result: Matrix) -> bool:
+    """A complex result may have only one orientation, so it is stored either way."""
+    return result.is_row_major or result.embedding is not None
+
+
 @dataclass(frozen=True)
 class DirectPlan(KernelPlan):
     @cached_property
@@ -48,13 +70,14 @@ class DirectPlan(KernelPlan):
     def runs(self) -> tuple[int, ...]:
         """Elements in each load of A and of B."""
         sides = zip((self.problem.a, self.problem.b), self.tile[:2], strict=True)
-        return tuple(x.longest_run(self.tile.k if x.is_row_major else rows) for x, rows in sides)
+        extents = ((x, self.tile.k if x.is_row_major else rows) for x, rows in sides)
+        return tuple(x.longest_run(extent * _spacing(x)) for x, extent in extents)
 
     @cached_property
     def k_run(self) -> int:
         """Neighbouring values of K that go to one thread."""
         sides = zip((self.problem.a, self.problem.b), self.runs, strict=True)
-        return max(run if x.is_row_major else 1 for x, run in sides)
+        return max(run // _spacing(x) if x.is_row_major else _block(x).columns for x, run in sides)
 
     @property
     def k_fastest(self) -> bool:
@@ -78,9 +101,9 @@ class DirectPlan(KernelPlan):
     @cached_property
     def registers(self) -> int:
         """An estimate, a little above what the compiler needs."""
-        (m, n, k), item_bytes = self.tile, self.problem.a.item_bytes
-        sides = zip((m, n), self.runs, strict=True)
-        loaded = sum(rows * k // run * ceil_div(run * item_bytes, 4) for rows, run in sides)
+        (m, n, _), item_bytes = self.tile, self.problem.a.item_bytes
+        sides = zip(self._loads, self.runs, strict=True)
+        loaded = sum(loads * ceil_div(run * item_bytes, 4) for loads, run in sides)
         accumulators = m * n * (2 if self.is_compensated else 1)
         return accumulators + loaded + 2 * (m + n) + _ADDRESSING_REGISTERS
 
@@ -114,9 +137,13 @@ class DirectPlan(KernelPlan):
         return min(down, max(1, tiles / across)), min(across, tiles)
 
     @property
-    def _loads(self) -> list[float]:
+    def _loads(self) -> list[int]:
         """Of A and of B, by a thread in one pass."""
-        return [x * self.tile.k / run for x, run in zip(self.tile[:2], self.runs, strict=True)]
+        sides = zip((self.problem.a, self.problem.b), self.tile[:2], self.runs, strict=True)
+        return [
+            rows * self.tile.k // (2 if x.embedding == (2, 2) else 1) // run
+            for x, rows, run in sides
+        ]
 
     def _pass_cycles(self, rate: Any) -> float:
         """For one warp."""
@@ -178,7 +205,8 @@ class DirectPlan(KernelPlan):
 def _build(choice: Choice, problem: Problem, device: Device) -> DirectPlan | None:
     (m, n, k), result = choice.tile, problem.result
     legal = m in _SIZES and n in _SIZES and _SUM_BLOCK % k == 0 and THREADS % choice.k_lanes == 0
-    if not legal or m * n > 32 or not result.is_row_major:
+    holds_whole_values = n % _block(problem.b).rows == k % _block(problem.b).columns == 0
+    if not (legal and holds_whole_values and m * n <= 32 and _can_store(result)):
         return None
     plan = DirectPlan(choice, problem, choice.method.lay_out(problem, 1, False), device)
     return plan if plan.resident > 0 and plan.blocks <= LARGEST_GRID else None
@@ -187,7 +215,7 @@ def _build(choice: Choice, problem: Problem, device: Device) -> DirectPlan | Non
 def _choices(
     problem: Problem, method: Method, device: Device, tile: Tile | None
 ) -> Iterator[Choice]:
-    if not problem.result.is_row_major:
+    if not _can_store(problem.result):
         return
     heights, widths = useful_sizes(_SIZES, problem.m), useful_sizes(_SIZES, problem.n)
     for m, n in itertools.product(heights, widths):
@@ -203,7 +231,7 @@ def _choices(
         affordable = _BYTES_PER_PASS // problem.a.item_bytes // (m + n)
         longest = min(_SUM_BLOCK, power_of_two_from(affordable + 1, 2, 64) // 2)
         for k_lanes in sorted(lane_counts):
-            k = power_of_two_from(ceil_div(problem.k, k_lanes), 1, longest)
+            k = power_of_two_from(ceil_div(problem.k, k_lanes), _block(problem.b).columns, longest)
             yield Choice(NAME, method, Tile(m, n, k), k_lanes=k_lanes)
 
 

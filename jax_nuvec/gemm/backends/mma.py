@@ -20,8 +20,10 @@ from jax_nuvec.gemm.tiling import (
     expected_tiles,
     shifted_staging_bytes,
     subtile_n,
+    tensor_core_schedule,
     useful_sizes,
 )
+from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.rates import Rates
@@ -43,9 +45,9 @@ def _loop_of(method: Method) -> MmaLoop:
 @dataclass(frozen=True)
 class MmaPlan(KernelPlan):
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> Schedule | TriangularSchedule:
         m, n, _ = self.tile
-        return Schedule.of_product(self.problem, m, n, _RASTER_GROUP_ROWS // m)
+        return tensor_core_schedule(self.problem, m, n, _RASTER_GROUP_ROWS // m)
 
     @cached_property
     def warp_tile(self) -> tuple[int, int]:
@@ -107,7 +109,7 @@ class MmaPlan(KernelPlan):
     def staging_bytes(self) -> int:
         columns, result = self.warp_tile[1], self.problem.result
         subtile_bytes = WARP_TILE_M * subtile_n(columns, result) * result.item_bytes
-        return shifted_staging_bytes(columns, result) or subtile_bytes
+        return shifted_staging_bytes(columns, self.problem) or subtile_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -133,7 +135,7 @@ class MmaPlan(KernelPlan):
         if self.stages == 2 < steps and 2 not in self.piece_bytes:
             warp_step *= rate.two_stage_slowdown
         each_result = rate.store_cycles + rate.run_cycles / problem.result.longest_run(8)
-        store = rows * columns / 32 * each_result * len(problem.outputs)
+        store = rows * columns / 32 * each_result * len(problem.destinations)
         store += rows * columns / 32 * rate.input_cycles * len(problem.inputs)
         waits = rates.gpu.load_latency / (self.stages - 1)
         lone_step = max(warp_step * rate.lone_slowdown, waits) + rate.step_latency
@@ -221,4 +223,5 @@ BACKEND = Backend(
     tile_sizes=lambda method: _loop_of(method).tile_sizes,
     invariant_depths=range(sys.maxsize),
     takes_groups=True,
+    mirrors=True,
 )

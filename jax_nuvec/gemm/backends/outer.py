@@ -144,4 +144,5 @@ BACKEND = Backend(
     build=_build,
     demand=OuterPlan.demand,
     launch=_launch,
+    takes_complex=False,
 )

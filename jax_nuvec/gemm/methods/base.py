@@ -41,6 +41,8 @@ class WgmmaLoop(NamedTuple):
     """Whether it adds its accumulators, at intervals, to f32 sums in the epilogue's staging."""
     needs_every_warpgroup: bool = False
     """Whether they wait for each other, so that none may skip rows past a ragged group's end."""
+    has_tf32_fallback: bool = False
+    """Whether the consumers end by redoing, with 3×TF32, the tiles that its guard rejects."""
 
 
 class MmaLoop(NamedTuple):
@@ -80,7 +82,8 @@ class Method:
         return bool(self.wgmma or self.mma)
 
     def serves(self, problem: Problem) -> bool:
-        takes_operands = problem.a.dtype == problem.b.dtype and problem.a.dtype in self.dtypes
+        dtype = problem.a.real_dtype
+        takes_operands = dtype == problem.b.real_dtype and dtype in self.dtypes
         return takes_operands and problem.accuracy in self.accuracies
 
     def __repr__(self) -> str:

@@ -2,35 +2,47 @@
 
 import functools
 
-from jax_nuvec.gemm.arguments import matrix_struct
+from jax_nuvec.gemm.arguments import embedding_type, matrix_struct
+from jax_nuvec.gemm.embedding import rows_of_b_for_a
 from jax_nuvec.gemm.methods.base import Method, StepCost, WgmmaLoop
-from jax_nuvec.gemm.passes.decompose import Decompose
+from jax_nuvec.gemm.passes.decompose import PART_RUN, Decompose, scaled_rows, segment_shift
 from jax_nuvec.gemm.passes.fix_up import FixUp, mask_bytes, mask_struct
-from jax_nuvec.gemm.problem import Accuracy, Problem, round_up
+from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, round_up
 from jax_nuvec.gemm.workspace import Allocator, Workspace
+from jax_nuvec.runtime.arguments import Members
 from jax_nuvec.runtime.program import Address
-
-# A row alternates between this many high parts and as many low ones, as in parts.cuh.
-_PART_RUN = 32
+from jax_nuvec.runtime.source import Component, Settings
 
 
 @functools.lru_cache(maxsize=256)
 def _lay_out(problem: Problem, alignment: int, b_k_major: bool) -> Workspace:
     """The parts are always aligned and K-major."""
-    allocator, depth = Allocator(problem), 2 * round_up(problem.k, _PART_RUN)
-    a_scales, b_scales = (allocator.matrix(x, "row_scale", 1, 1) for x in (problem.a, problem.b))
-    a, b = (allocator.matrix(x, "f16", depth, depth) for x in (problem.a, problem.b))
+    allocator, depth = Allocator(problem), 2 * round_up(problem.k, PART_RUN)
+
+    def decomposed(source: Matrix, *, is_second: bool) -> Decompose:
+        scales = allocator.matrix(scaled_rows(source), "row_scale", 1, 1)
+        parts = allocator.matrix(source, "f16", depth, depth)
+        return Decompose(source, parts, problem.batch, is_second, scales)
+
+    sources = [problem.b] if rows_of_b_for_a(problem, problem.b) else [problem.a, problem.b]
+    before = tuple(decomposed(x, is_second=i > 0) for i, x in enumerate(sources))
+    of_a, of_b = before[0], before[-1]
     mask = Address(problem.workspace_buffer, allocator.reserve(mask_bytes(problem)))
-    before = (
-        Decompose(problem.a, a, problem.batch, is_second=False, row_scales=a_scales),
-        Decompose(problem.b, b, problem.batch, is_second=True, row_scales=b_scales),
-    )
-    members = {
+    members: Members = {
         "mask": mask_struct(mask),
-        "a_scales": matrix_struct(a_scales, "const RowScale"),
-        "b_scales": matrix_struct(b_scales, "const RowScale"),
+        "a_scales": matrix_struct(of_a.row_scales, "const RowScale"),
+        "b_scales": matrix_struct(of_b.row_scales, "const RowScale"),
+        "a_source": matrix_struct(problem.a, "const f32"),
+        "b_source": matrix_struct(problem.b, "const f32"),
+        "segment_shift": segment_shift(problem.a),
     }
-    return Workspace(a, b, allocator.size, before, (FixUp(problem, mask),), members)
+    settings: Settings = {"B_ROWS_PER_SCALE": problem.n // of_b.row_scales.rows}
+    for name, source in {"A": problem.a, "B": problem.b}.items():
+        settings[f"EmbeddingOfSource{name}"] = embedding_type(source)
+        settings[f"SOURCE_{name}_K_MAJOR"] = source.is_row_major
+    a = rows_of_b_for_a(problem, of_b.prepared) or of_a.prepared
+    after, main_loop = (FixUp(problem, mask),), Component(members, settings)
+    return Workspace(a, of_b.prepared, allocator.size, before, after, main_loop)
 
 
 F16X3 = Method(
@@ -43,8 +55,10 @@ F16X3 = Method(
         # Three products, each at twice TF32's rate.
         cost=lambda rates: StepCost(1.5 * rates.f16x3_slowdown),
         accumulator_sets=3,
+        producer_registers=24,
         step_group=2,
         keeps_running_sums=True,
+        has_tf32_fallback=True,
     ),
     lay_out=_lay_out,
     is_guarded=True,

@@ -9,6 +9,7 @@ from jax_nuvec.gemm.methods.base import (
     WgmmaLoop,
 )
 from jax_nuvec.gemm.problem import Accuracy
+from jax_nuvec.gemm.workspace import Allocator, Workspace
 
 
 def _wgmma_header(a_in_registers: bool) -> str:
@@ -43,4 +44,9 @@ TF32 = Method(
     ),
 )
 
-FMA = Method("fma", dtypes=("f16", "bf16", "f32"))
+FMA = Method(
+    "fma",
+    dtypes=("f16", "bf16", "f32"),
+    # Its kernels read any operand in place.
+    lay_out=lambda problem, *_: Workspace(problem.a, problem.b, Allocator(problem).size),
+)

@@ -3,22 +3,36 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jax_nuvec.gemm.arguments import matrix_struct, scheduler
+from jax_nuvec.gemm.arguments import embedding_type, matrix_struct, scheduler
+from jax_nuvec.gemm.embedding import first_rows
 from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Matrix, ceil_div, power_of_two_from
 from jax_nuvec.gemm.tiling import Schedule
 from jax_nuvec.gemm.workspace import OperandPass
+from jax_nuvec.runtime.arguments import Members
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
+# A row alternates between this many high parts and as many low ones, as in parts.cuh.
+PART_RUN = 32
 _VALUES_PER_THREAD = 32
 _LARGEST_CLUSTER = 8
+
+
+def segment_shift(operand: Matrix) -> int:
+    """K is cut into at most 32 segments, each of 2 to this power runs."""
+    return ((ceil_div(operand.columns, PART_RUN) - 1) // 32).bit_length()
+
+
+def scaled_rows(operand: Matrix) -> Matrix:
+    """Those that have a scale. A complex value's second row is made from its first."""
+    return first_rows(operand) if operand.embedding == (2, 2) else operand
 
 
 @dataclass(frozen=True)
 class Decompose(OperandPass):
     row_scales: Matrix
-    """For each row, its scale and its count of values that the parts do not hold exactly."""
+    """A `RowScale` of parts.cuh for each of `scaled_rows`."""
 
     verb = "splits"
 
@@ -27,14 +41,13 @@ class Decompose(OperandPass):
         slowdown = 0 if source.is_row_major else rates.decompose_column_slowdown
         if source.alignment < TMA_ALIGNMENT:
             slowdown += rates.decompose_unaligned_slowdown
-        moved = 2 * source.bytes_in(self.batch)
-        moved *= 1 + slowdown + rates.decompose_row_values / source.columns
+        moved = self.moved_bytes * (1 + slowdown + rates.decompose_row_values / source.columns)
         start = rates.second_operand_us if self.is_second else rates.decompose_us
         return start + moved / rates.decompose_bytes_per_us
 
     def launch(self, device: Device) -> Launch:
         """Gives a row enough threads to stay in registers, if a block or a cluster has them."""
-        source = self.source
+        source = scaled_rows(self.source)
         threads, row_threads = 256, ceil_div(source.columns, _VALUES_PER_THREAD)
         if source.is_row_major:
             cluster, rows_per_block = 1, threads // power_of_two_from(row_threads, 32, threads)
@@ -43,20 +56,25 @@ class Decompose(OperandPass):
             blocks = ceil_div(row_threads * rows_per_block, threads)
             cluster = power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
         batch = source.own_batch(self.batch)
-        is_aligned = source.longest_run(4) == 4
+        is_interleaved = source.embedding == (2, 1) and source.is_row_major
+        is_aligned = source.longest_run(4) == 4 and not is_interleaved
         schedule = Schedule.covering((source.rows, 1), batch, rows_per_block, 1)
-        members = {
+        members: Members = {
             "source": matrix_struct(source, "const f32"),
             "parts": matrix_struct(self.prepared, "f16"),
             "row_scales": matrix_struct(self.row_scales, "RowScale"),
+            "segment_shift": segment_shift(source),
         }
         settings: Settings = {
             "INDEPENDENT": self.is_second,
             "LAUNCHES_DEPENDENTS": True,
             "K_MAJOR": source.is_row_major,
+            "EmbeddingOfSource": embedding_type(source),
+            "ROWS_PER_SCALE": self.source.rows // source.rows,
             "ALIGNED": is_aligned,
             "ROWS": rows_per_block,
-            "RESIDENT_BLOCKS": (1024 if is_aligned else 768) // threads,
+            "RESIDENT_BLOCKS": (1024 if is_aligned else 512 if source.embedding else 768)
+            // threads,
         }
         tiles = scheduler((source.rows, 1, source.columns), batch, schedule)
         grid = Grid(schedule.total * cluster, threads, cluster=cluster)

@@ -8,7 +8,7 @@ from jax_nuvec.gemm.arguments import DIRECT_THREADS, direct_tiles, matrix_struct
 from jax_nuvec.gemm.epilogue_source import epilogue
 from jax_nuvec.gemm.problem import Problem, ceil_div, power_of_two_from
 from jax_nuvec.gemm.tiling import Tile
-from jax_nuvec.gemm.workspace import Pass, partials_run
+from jax_nuvec.gemm.workspace import Pass, partials_run, transposes_partials
 from jax_nuvec.runtime.arguments import Members
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
@@ -34,9 +34,9 @@ class Reduce(Pass):
     def launch(self, device: Device) -> Launch:
         """Each thread loads its parts in one pass, so the kernel takes one load's latency."""
         problem, partials = self.problem, self.in_parts.result
-        if not problem.result.is_row_major:
+        if transposes_partials(problem.result):
             problem, partials = problem.swapped, partials.transposed
-        tile = Tile(1, partials_run(problem.result), _PARTS_PER_PASS)
+        tile = Tile(1, partials_run(problem.n), _PARTS_PER_PASS)
         k_lanes = power_of_two_from(ceil_div(self._parts, tile.k), 1, DIRECT_THREADS)
         members: Members = {
             "first_part": matrix_struct(partials, "const f32"),

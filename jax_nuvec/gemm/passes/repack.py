@@ -1,10 +1,11 @@
-"""Copies an operand into rows that are aligned, and K-major where the main loop needs that."""
+"""Copies an operand into real rows that are aligned, and K-major where the main loop needs that."""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
-from jax_nuvec.gemm.arguments import matrix_struct, scheduler
+from jax_nuvec.gemm.arguments import embedding_type, matrix_struct, scheduler
+from jax_nuvec.gemm.embedding import rows_of_b_for_a
 from jax_nuvec.gemm.problem import (
     CACHE_LINE,
     TMA_ALIGNMENT,
@@ -28,14 +29,14 @@ class Repack(OperandPass):
     def microseconds(self, rates: Any) -> float:
         start = rates.second_operand_us if self.is_second else rates.repack_us
         slowdown = rates.repack_row_values / self.source.as_stored.columns
-        moved = 2 * self.source.bytes_in(self.batch)
+        moved = self.moved_bytes
         return start + moved * (1 + slowdown) / rates.repack_bytes_per_us
 
     def launch(self, device: Device) -> Launch:
         source, packed = self.source, self.prepared
         if not packed.is_row_major:
             source, packed = source.transposed, packed.transposed
-        transposes = source.column_stride != 1
+        transposes = not source.is_row_major if source.embedding else source.column_stride != 1
         threads, runs, run = 256, 4, 16 // source.item_bytes
         widest = 16 if transposes else 64
         runs_across = power_of_two_from(ceil_div(source.columns, run), 4, widest)
@@ -49,7 +50,8 @@ class Repack(OperandPass):
         settings: Settings = {
             "INDEPENDENT": self.is_second,
             "LAUNCHES_DEPENDENTS": True,
-            "Element": "u16" if source.item_bytes == 2 else "u32",
+            "Element": "u16" if source.item_bytes == 2 else "f32",
+            "EmbeddingOfSource": embedding_type(source),
             "TILE_M": rows,
             "TILE_N": columns,
             "TRANSPOSES": transposes,
@@ -61,12 +63,13 @@ class Repack(OperandPass):
 
 def _aligned(allocator: Allocator, operand: Matrix, alignment: int, *, k_major: bool) -> Matrix:
     """The operand if its rows are aligned, and K-major where required, or else a copy."""
-    if not (k_major or operand.is_row_major):
+    if not (k_major or operand.is_row_major) and operand.is_strided:
         return _aligned(allocator, operand.transposed, alignment, k_major=True).transposed
     # Long rows start on a cache line, which TMA reads fastest.
     row_bytes = operand.columns * operand.item_bytes
     attainable = CACHE_LINE if row_bytes > 1024 else TMA_ALIGNMENT
-    if operand.is_row_major and operand.alignment >= min(alignment, attainable):
+    is_readable = operand.is_row_major and operand.is_strided
+    if is_readable and operand.alignment >= min(alignment, attainable):
         return operand
     pitch = round_up(row_bytes, attainable) // operand.item_bytes
     return allocator.matrix(operand, operand.dtype, operand.columns, pitch)
@@ -76,6 +79,10 @@ def _aligned(allocator: Allocator, operand: Matrix, alignment: int, *, k_major: 
 def repacked(problem: Problem, alignment: int = 1, b_k_major: bool = False) -> Workspace:
     """With a pass for each operand that cannot be read where it lies."""
     allocator = Allocator(problem)
+    if rows_of_b_for_a(problem, problem.b):
+        b = _aligned(allocator, problem.b, alignment, k_major=b_k_major)
+        if (a := rows_of_b_for_a(problem, b)) and b != problem.b:
+            return Workspace(a, b, allocator.size, (Repack(problem.b, b, problem.batch, False),))
     a = _aligned(allocator, problem.a, alignment, k_major=False)
     b = _aligned(allocator, problem.b, alignment, k_major=b_k_major)
     copies = [(source, copy) for source, copy in ((problem.a, a), (problem.b, b)) if source != copy]

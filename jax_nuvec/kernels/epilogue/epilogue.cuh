@@ -11,21 +11,28 @@ struct EpilogueInput : Matrix<const T> {
   // A tile of odd width may start in the middle of a pair.
   static constexpr u32 RUN = COLUMNS == ALIGNED_PAIRS && TILE_N % 2 == 0 ? 2 : 1;
 
+  static constexpr u32 COLUMNS_PER_RUN = RUN * PARTS;
+
   using Run = Bits<RUN * sizeof(T)>;
 
   const Run* address(const Window& window, u32 row, u32 column) const {
     const T* found = this->origin(window.batch);
     if constexpr (BY_ROW) found += (window.rows.first + window.rows.clamp(row)) * this->row_stride;
     const i64 stride = COLUMNS == STRIDED ? this->column_stride : COLUMNS == SHARED ? 0 : 1;
-    const Run* runs = reinterpret_cast<const Run*>(found) + window.columns.first / RUN * stride;
-    return runs + min(column / RUN, window.columns.last / RUN) * stride;
+    const Run* runs =
+        reinterpret_cast<const Run*>(found) + window.columns.first / COLUMNS_PER_RUN * stride;
+    return runs + min(column / COLUMNS_PER_RUN, window.columns.last / COLUMNS_PER_RUN) * stride;
   }
 
-  static f32 pick(const Run& run, u32 column) {
-    return column % RUN ? unpack<T>(run, RUN - 1) : unpack<T>(run, 0);
+  static auto pick(const Run& run, u32 column) {
+    if constexpr (IS_SAME<T, c64>) {
+      return __builtin_bit_cast(c64, run);
+    } else {
+      return column % RUN ? unpack<T>(run, RUN - 1) : unpack<T>(run, 0);
+    }
   }
 
-  f32 read(const Window& window, u32 row, u32 column) const {
+  auto read(const Window& window, u32 row, u32 column) const {
     const Run run = *address(window, row, column);
     return pick(run, column);
   }
@@ -53,14 +60,14 @@ struct PrefetchedInput<EpilogueInput<T, BY_ROW, COLUMNS>> {
     for (int i = 0; i < HELD; ++i)
       held[i] = *input.address(window, lane_index() / 4 + i * 8, (i * WARP + lane_index()) * 2);
     if constexpr (HELD == 0) {
-      constexpr int PER_CACHE_LINE = CACHE_LINE_BYTES / sizeof(T), DOWN = BY_ROW ? 16 : 1;
+      constexpr int PER_CACHE_LINE = CACHE_LINE_BYTES / sizeof(T) * PARTS, DOWN = BY_ROW ? 16 : 1;
       for (u32 i = lane_index(); i < DOWN * ceil_div(TILE_N, PER_CACHE_LINE); i += WARP)
         prefetch_to_l2(input.address(window, i % DOWN, i / DOWN * PER_CACHE_LINE));
     }
   }
 
-  f32 read(const Window& window, u32 row, u32 column) const {
-    if constexpr (IS_COLUMN) return unpack<T>(held[BY_ROW ? row / 8 : 0], 0);
+  auto read(const Window& window, u32 row, u32 column) const {
+    if constexpr (IS_COLUMN) return Input::pick(held[BY_ROW ? row / 8 : 0], 0);
     if constexpr (!IS_ROW) return input.read(window, row, column);
     auto run = held[IS_ROW ? column / (2 * WARP) : 0];
 #pragma unroll
@@ -79,6 +86,7 @@ void for_each_output(Visit visit) {
   if constexpr (FIRST < OUTPUTS) visit(OutputIndex<FIRST>{}), for_each_output<FIRST + 1>(visit);
 }
 
-// Defines `struct Epilogue`: its inputs, operator()(output, sum, window, row, column, gate), and
-// prefetch(window), which gives the same operator over PrefetchedInputs.
+// Defines `struct Epilogue`: its inputs, operator()(output, sum, window, row, column, other), and
+// prefetch(window), which gives the same operator over PrefetchedInputs. `other` is the gate's
+// accumulator, or a complex value's other part.
 #include "generated/epilogue.cuh"

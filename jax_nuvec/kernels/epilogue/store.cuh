@@ -4,6 +4,7 @@
 // main loop. So the tensor cores restart at once, and the SMs do not all write at the same moment.
 #pragma once
 #include "epilogue/epilogue.cuh"
+#include "epilogue/mirror.cuh"
 #include "epilogue/shifted_rows.cuh"
 #include "mainloop/accumulators.cuh"
 #include "ptx/tma.cuh"
@@ -13,9 +14,20 @@ class WarpTileStore {
   static constexpr int SUBTILE_BYTES = WARP_TILE_M * SUBTILE_N * sizeof(Result);
   static constexpr int PER_LANE = ACCUMULATORS / SUBTILES;
   static constexpr int BUFFERS = SHIFTS_ROWS ? 1 : STAGING_BYTES / SUBTILE_BYTES;
-  // A staged subtile has the result's order in global memory.
-  static constexpr int STAGED_WIDTH = RESULT_TRANSPOSED ? WARP_TILE_M : SUBTILE_N;
-  static constexpr int STAGED_ROW_BYTES = STAGED_WIDTH * sizeof(Result);
+
+  // A staged subtile has its destination's order in global memory. A complex value moves whole.
+  template <bool MIRROR>
+  struct Staged {
+    static constexpr bool TRANSPOSED = RESULT_TRANSPOSED != MIRROR;
+    static constexpr int WIDTH = TRANSPOSED ? WARP_TILE_M * PARTS : SUBTILE_N;
+    static constexpr int ROW_BYTES = WIDTH * sizeof(Result);
+
+    static u32 offset(u32 row, u32 column) {
+      const u32 element =
+          TRANSPOSED ? column / PARTS * WIDTH + row * PARTS + column % PARTS : row * WIDTH + column;
+      return shared::swizzle<ROW_BYTES>(element * sizeof(Result));
+    }
+  };
 
   using Subtile = Bits<SUBTILE_BYTES / WARP>;
 
@@ -24,9 +36,13 @@ class WarpTileStore {
                 u32 staging)
       : maps_(maps), results_(results), shape_(shape), staging_(staging) {}
 
+  // `epilogue` may hold this tile's inputs, so mirror images read theirs by `anywhere`.
   template <class Finish>
-  void accept(const Accumulators& acc, const Finish& epilogue, const Tile& warp_tile) {
+  void accept(const Accumulators& acc, const Finish& epilogue, const Epilogue& anywhere,
+              const Tile& warp_tile) {
     flush();
+    if constexpr (MIRRORS)
+      for_each_output([&](auto output) { write<0, MIRRORS>(output, acc, anywhere, warp_tile); });
     // The first output goes last, so that next_ is left at its held subtiles.
     for_each_output<1>([&](auto output) { write<0>(output, acc, epilogue, warp_tile); });
     write<HELD_SUBTILES>(OutputIndex<0>{}, acc, epilogue, warp_tile);
@@ -51,36 +67,30 @@ class WarpTileStore {
   }
 
  private:
-  template <class Output, class Finish>
-  static Subtile finish_subtile(Output output, const Accumulators& acc, const Finish& epilogue,
-                                const Window& window, int index) {
+  template <bool MIRROR, class Output, class Finish>
+  Subtile finish_subtile(Output output, const Accumulators& acc, const Finish& epilogue,
+                         const Tile& tile, int index) const {
     return round_all<Result, PER_LANE>([&](int i) {
       i += index * PER_LANE;
-      const f32 gate = acc[(WEIGHTS - 1) * ACCUMULATORS + i];
-      return epilogue(output, acc[i], window, accumulator_row(i), accumulator_column(i), gate);
+      const f32 other = acc[PARTS == 2 ? i ^ 1 : (WEIGHTS - 1) * ACCUMULATORS + i];
+      return finish_at<MIRROR>(epilogue, output, shape_, tile, accumulator_row(i),
+                               accumulator_column(i), acc[i], other);
     });
   }
 
-  template <int HELD, class Output, class Finish>
+  template <int HELD, bool MIRROR = false, class Output, class Finish>
   void write(Output output, const Accumulators& acc, const Finish& epilogue, const Tile& tile) {
     next_ = tile;
-    const Window window(shape_, tile);
 #pragma unroll
     for (int index = 0; index < SUBTILES; ++index) {
-      const Subtile subtile = finish_subtile(output, acc, epilogue, window, index);
+      const Subtile subtile = finish_subtile<MIRROR>(output, acc, epilogue, tile, index);
       if (index < SUBTILES - HELD) {
-        stage(subtile, free_buffer());
-        send(Output::VALUE);
+        stage<MIRROR>(subtile, free_buffer());
+        send<MIRROR>((MIRROR ? OUTPUTS : 0) + Output::VALUE);
       } else {
         held_[index - (SUBTILES - HELD)] = subtile;
       }
     }
-  }
-
-  static u32 staged_offset(u32 row, u32 column) {
-    const u32 element =
-        RESULT_TRANSPOSED ? column * STAGED_WIDTH + row : row * STAGED_WIDTH + column;
-    return shared::swizzle<STAGED_ROW_BYTES>(element * sizeof(Result));
   }
 
   template <int STILL_BUSY>
@@ -97,60 +107,72 @@ class WarpTileStore {
     return __builtin_bit_cast(Runs, subtile);
   }
 
+  template <bool MIRROR = false>
   void stage(const Subtile& subtile, u32 buffer) const {
+    constexpr bool TRANSPOSED = Staged<MIRROR>::TRANSPOSED;
     const u32 lane = lane_index();
     if constexpr (SHIFTS_ROWS) {
       constexpr int RUN = RESULT_RUN > 1 ? 2 : 1;
       ShiftedRows(buffer, results_[0], next_).stage<RUN>(in_runs<RUN>(subtile));
     } else if constexpr (sizeof(Result) == 2 && HAS_STMATRIX) {
-      const u32 row = RESULT_TRANSPOSED ? lane & 8 : lane % 16;
-      const u32 column = lane / 16 * 8 + (RESULT_TRANSPOSED ? lane % 8 : 0);
+      const u32 row = TRANSPOSED ? lane & 8 : lane % 16;
+      const u32 column = lane / 16 * 8 + (TRANSPOSED ? lane % 8 : 0);
 #pragma unroll
       for (int word = 0; word < PER_LANE / 2; word += 4)
-        shared::store_matrices<RESULT_TRANSPOSED>(buffer + staged_offset(row, column + word * 4),
-                                                  subtile.at + word);
+        shared::store_matrices<TRANSPOSED>(buffer + Staged<MIRROR>::offset(row, column + word * 4),
+                                           subtile.at + word);
     } else {
-      constexpr int RUN = RESULT_TRANSPOSED ? 1 : 2;
+      constexpr int RUN = TRANSPOSED ? PARTS : 2;
       const auto runs = in_runs<RUN>(subtile);
+      constexpr u32 ROW_BYTES = Staged<MIRROR>::ROW_BYTES;
+      const u32 first = buffer + Staged<MIRROR>::offset(accumulator_row(0), accumulator_column(0));
+      // In this form the addresses are immediates and a few XORs, and none waits in a register.
 #pragma unroll
-      for (int i = 0; i < PER_LANE; i += RUN)
-        shared::at<Bits<RUN * sizeof(Result)>>(
-            buffer + staged_offset(accumulator_row(i), accumulator_column(i))) = runs.at[i / RUN];
+      for (int i = 0; i < PER_LANE; i += RUN) {
+        const u32 step = Staged<MIRROR>::offset(i / 2 % 2 * 8, i / 4 * 8 + i % 2);
+        shared::at<Bits<RUN * sizeof(Result)>>((first ^ step % ROW_BYTES) +
+                                               step / ROW_BYTES * ROW_BYTES) = runs.at[i / RUN];
+      }
     }
   }
 
+  template <bool MIRROR>
   void send_by_tma(u32 buffer, int output) const {
+    constexpr bool TRANSPOSED = Staged<MIRROR>::TRANSPOSED;
     shared::publish_to_async_units();
     __syncwarp();
     if (elect_one_lane()) {
       tma::Corner corner = tma::corner_of(results_[output], next_.batch);
-      corner.at[RESULT_TRANSPOSED ? 0 : 1] = next_.row;
-      corner.at[RESULT_TRANSPOSED ? 1 : 0] = next_.column;
+      corner.at[0] = TRANSPOSED ? next_.row * PARTS : next_.column;
+      corner.at[1] = TRANSPOSED ? next_.column / PARTS : next_.row;
       tma::store<EVICT_RESULT_FIRST>(maps_[output], corner, buffer);
     }
   }
 
-  // Without TMA, neighbouring lanes write neighbouring runs, each as long as alignment allows.
+  // Without TMA, neighbouring lanes write neighbouring runs of RUN elements.
+  template <bool MIRROR, int RUN>
   void send_by_lanes(u32 buffer, const Matrix<Result>& result) const {
+    using Layout = Staged<MIRROR>;
     __syncwarp();
-    constexpr int ACROSS = STAGED_WIDTH / RESULT_RUN,
-                  STAGED_ROWS = SUBTILE_BYTES / STAGED_ROW_BYTES;
+    constexpr int ACROSS = Layout::WIDTH / RUN, STAGED_ROWS = SUBTILE_BYTES / Layout::ROW_BYTES;
     constexpr int LANES_ACROSS = ACROSS < WARP ? ACROSS : WARP, LANES_DOWN = WARP / LANES_ACROSS;
     const Window window(shape_, next_);
-    const Span& down = RESULT_TRANSPOSED ? window.columns : window.rows;
-    const Span& across = RESULT_TRANSPOSED ? window.rows : window.columns;
-    const i64 stride = RESULT_TRANSPOSED ? result.column_stride : result.row_stride;
-    const u32 top = lane_index() / LANES_ACROSS, left = lane_index() % LANES_ACROSS * RESULT_RUN;
+    const i64 stride = Layout::TRANSPOSED ? result.column_stride * PARTS : result.row_stride;
+    const u32 top = lane_index() / LANES_ACROSS, left = lane_index() % LANES_ACROSS * RUN;
     Result* to = result.address(next_.batch, next_.row, next_.column) + top * stride + left;
 #pragma unroll 4
     for (int turn = 0; turn < STAGED_ROWS / LANES_DOWN; ++turn, to += LANES_DOWN * stride) {
-      const u32 row = top + turn * LANES_DOWN;
+      const u32 down = top + turn * LANES_DOWN;
 #pragma unroll
-      for (int more = 0; more < STAGED_WIDTH; more += LANES_ACROSS * RESULT_RUN) {
-        using Run = Bits<RESULT_RUN * sizeof(Result)>;
-        const u32 offset = (row * STAGED_WIDTH + left + more) * sizeof(Result);
-        const Run run = shared::at<Run>(buffer + shared::swizzle<STAGED_ROW_BYTES>(offset));
-        if (down.has(row) && across.has(left + more)) *reinterpret_cast<Run*>(to + more) = run;
+      for (int more = 0; more < Layout::WIDTH; more += LANES_ACROSS * RUN) {
+        using Run = Bits<RUN * sizeof(Result)>;
+        const u32 offset = (down * Layout::WIDTH + left + more) * sizeof(Result);
+        const Run run = shared::at<Run>(buffer + shared::swizzle<Layout::ROW_BYTES>(offset));
+        const u32 row = Layout::TRANSPOSED ? (left + more) / PARTS : down;
+        const u32 column = Layout::TRANSPOSED ? down * PARTS : left + more;
+        if (window.rows.has(row) && window.columns.has(column) &&
+            is_kept<MIRROR>(next_.row + row, next_.column + column))
+          *reinterpret_cast<Run*>(to + more) = run;
       }
     }
   }
@@ -160,17 +182,22 @@ class WarpTileStore {
     return staging_ + buffer_ * SUBTILE_BYTES;
   }
 
+  template <bool MIRROR = false>
   void send(int output) {
-    // TMA would not stop at the end of a group.
-    const bool is_cut = RAGGED_M && next_.row + WARP_TILE_M > shape_.row_end(next_.batch);
+    // TMA would not stop at the end of a group, or at the diagonal.
+    const bool is_cut = RAGGED_M ? next_.row + WARP_TILE_M > shape_.row_end(next_.batch)
+                                 : !is_kept<MIRROR>(next_.row, next_.column + SUBTILE_N - 1);
     const u32 buffer = staging_ + buffer_ * SUBTILE_BYTES;
     if constexpr (STORE_BY_TMA)
-      if (!is_cut) send_by_tma(buffer, output);
+      if (!is_cut) send_by_tma<MIRROR>(buffer, output);
     if constexpr (SHIFTS_ROWS) {
       __syncwarp();
       ShiftedRows(staging_, results_[output], next_).send(shape_);
+    } else if (MIRRORS && is_cut) {
+      if (is_kept<MIRROR>(next_.row + WARP_TILE_M - 1, next_.column))
+        send_by_lanes<MIRROR, PARTS>(buffer, results_[output]);
     } else if (!STORE_BY_TMA || is_cut) {
-      send_by_lanes(buffer, results_[output]);
+      send_by_lanes<MIRROR, RESULT_RUN>(buffer, results_[output]);
     }
     // free_buffer() counts on one TMA store for each buffer.
     if (is_cut) wait_for_buffers<0>();

@@ -54,10 +54,11 @@ void store_tile(const Arguments& args, Output output, const Window& window,
       Vector<Result, RESULT_RUN> run;
 #pragma unroll
       for (int i = 0; i < RESULT_RUN; ++i)
-        run.at[i] =
-            narrow<Result>(args.epilogue(output, acc[row][column + i], window, row, column + i));
+        run.at[i] = narrow<Result>(args.epilogue(output, acc[row][column + i], window, row,
+                                                 column + i, acc[row][column + i ^ PARTS - 1]));
       if (window.rows.has(row) && window.columns.has(column))
-        *reinterpret_cast<Bits<sizeof run>*>(corner + row * result.row_stride + column) =
+        *reinterpret_cast<Bits<sizeof run>*>(corner + row * result.row_stride +
+                                             column * (PARTS == 1 ? 1 : result.column_stride)) =
             __builtin_bit_cast(Bits<sizeof run>, run);
     }
 }

@@ -133,7 +133,7 @@ inline void multiply_tile(const Arguments& args, const Tile& tile, u32 memory) {
 #pragma unroll
   for (int i = 0; i < WARP_TILES; ++i) {
     const Tile warp_tile = {tile.row + top + i * WARP_TILE_M, tile.column + left, tile.batch};
-    store.accept(loop.finish(i, args, warp_tile), args.epilogue, warp_tile);
+    store.accept(loop.finish(i, args, warp_tile), args.epilogue, args.epilogue, warp_tile);
   }
 }
 

@@ -30,8 +30,30 @@ inline void produce(const Arguments& args, PipelineState pipeline) {
   if (!RAGGED || elect_one_lane()) producer.finish();
 }
 
+template <class Loop>
+void fall_back(const Arguments& args, const Loop& loop, PipelineState& pipeline, u32 warp,
+               u32 staging, bool is_rejected) {
+  if constexpr (requires { &Loop::redo; }) {
+    if (!any_consumer(is_rejected)) return;
+    for_each_tile(args, [&](Tile warp_tile) {
+      warp_tile.row += warp * WARP_TILE_M;
+      Accumulators acc;
+      WarpTileStore idle(args.result_maps, args.results, args.shape, staging);
+      if (!loop.redo(acc,
+                     {pipeline, idle, args.a, args.b, args.shape, warp_tile, warp, 0, is_rejected}))
+        return;
+      // Otherwise the store's addresses are worked out before the loop, and spill.
+      asm volatile("" : "+r"(staging));
+      WarpTileStore store(args.result_maps, args.results, args.shape, staging);
+      store.accept(acc, args.epilogue, args.epilogue, warp_tile);
+      store.finish();
+    });
+  }
+}
+
 inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32 staging) {
-  WarpTileStore store(args.result_maps, args.results, args.shape, staging + warp * STAGING_BYTES);
+  WarpTileStore store(args.result_maps, args.results, args.shape, staging);
+  bool is_rejected = false;
   for_each_tile(args, [&](Tile warp_tile) {
     const u32 steps = steps_of(args, warp_tile).count;
     if (SKIPS_IDLE_WARPGROUPS &&
@@ -45,11 +67,12 @@ inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32
       for (f32& sum : acc) sum = 0;
     } else {
       args.main_loop.multiply(
-          acc, {pipeline, store, args.a, args.b, args.shape, warp_tile, warp, steps});
+          acc, {pipeline, store, args.a, args.b, args.shape, warp_tile, warp, steps, is_rejected});
     }
-    store.accept(acc, epilogue, warp_tile);
+    store.accept(acc, epilogue, args.epilogue, warp_tile);
   });
   store.finish();
+  fall_back(args, args.main_loop, pipeline, warp, staging, is_rejected);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -58,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const u32 stages = shared_address(memory), staging = stages + STAGES * STAGE_BYTES;
   PipelineState pipeline = {stages, staging + CONSUMER_WARPS * STAGING_BYTES};
   const u32 warp = warp_index();
-  if (threadIdx.x == CONSUMER_WARPS * WARP) {
+  if (threadIdx.x == CONSUMER_THREADS) {
     for (const tma::Map& map : args.a_maps) tma::prefetch(map);
     for (const tma::Map& map : args.b_maps) tma::prefetch(map);
     if constexpr (STORE_BY_TMA)
@@ -70,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   constexpr bool REBALANCE = CONSUMER_REGISTERS > PRODUCER_REGISTERS;
   if (warp < CONSUMER_WARPS) {
     if constexpr (REBALANCE) grow_registers<CONSUMER_REGISTERS>();
-    consume(args, pipeline, warp, staging);
+    consume(args, pipeline, warp, staging + warp * STAGING_BYTES);
   } else {
     if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
     if (warp > CONSUMER_WARPS) {

@@ -6,6 +6,9 @@
 #include "scheduler/scheduler.cuh"
 
 constexpr int CONSUMER_WARPS = TILE_M / WARP_TILE_M, ASSISTANT_WARPS = 3;
+constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP;
+
+inline bool any_consumer(bool vote) { return sync_and_any<CONSUMER_THREADS>(vote); }
 
 // One operand of a tile. The SHARERS blocks that need it each load a share for all of them: whole
 // panels where those divide evenly, or else slices of each.

@@ -1,20 +1,32 @@
 // A tile of a product by plain f32 multiply-adds, from operands of any size, stride and alignment.
 #pragma once
 #include "epilogue/epilogue.cuh"
+#include "epilogue/mirror.cuh"
 #include "generated/arguments.cuh"
 #include "mainloop/blocked_sum.cuh"
 
-inline void store(const Arguments& args, f32 sum, const Window& window, u32 row, u32 column) {
-  if (!window.rows.has(row) || !window.columns.has(column)) return;
+template <bool MIRROR>
+void store_one(const Arguments& args, f32 sum, f32 other, const Tile& tile, u32 row, u32 column) {
+  if (!is_kept<MIRROR>(tile.row + row, tile.column + column)) return;
+  const u32 part = column % PARTS;
   for_each_output([&](auto output) {
-    *args.results[output.VALUE].address(window.batch, window.rows.first + row,
-                                        window.columns.first + column) =
-        narrow<Result>(args.epilogue(output, sum, window, row, column));
+    const Matrix<Result>& result = args.results[(MIRROR ? OUTPUTS : 0) + output.VALUE];
+    result.address(tile.batch, tile.row + row, tile.column + column - part)[part] = narrow<Result>(
+        finish_at<MIRROR>(args.epilogue, output, args.shape, tile, row, column, sum, other));
   });
 }
 
+// `other` is the accumulator beside `sum`, which a complex value's epilogue needs.
+inline void store(const Arguments& args, f32 sum, f32 other, const Tile& tile, u32 row,
+                  u32 column) {
+  const Window window(args.shape, tile);
+  if (!window.rows.has(row) || !window.columns.has(column)) return;
+  store_one<false>(args, sum, other, tile, row, column);
+  if constexpr (MIRRORS) store_one<MIRRORS>(args, sum, other, tile, row, column);
+}
+
 // Carries ROWS x TILE_K of an operand through registers into shared memory, K slowest.
-template <class Element, int ROWS, bool K_MAJOR>
+template <class Element, int ROWS, bool K_MAJOR, class Embedding>
 class FmaOperand {
   static constexpr int LOADS = ROWS * TILE_K / THREADS, RUN = 4;
   // A thread's loads differ only along the axis that is not contiguous.
@@ -39,7 +51,9 @@ class FmaOperand {
     const Element* from = next_;
 #pragma unroll
     for (int load = 0; load < LOADS; ++load, from += spacing)
-      fetched_[load] = row_of(load) < rows_ && k_of(load) < depth ? *from : Element{};
+      fetched_[load] = row_of(load) < rows_ && k_of(load) < depth
+                           ? Embedding::read(from, matrix_, row_of(load), k_of(load))
+                           : Element{};
     next_ += TILE_K * matrix_.column_stride;
   }
 
@@ -73,8 +87,8 @@ class FmaOperand {
 
 // Called by a whole block, in which each thread sums THREAD_SIDE x THREAD_SIDE results.
 inline void multiply_tile(const Arguments& args, const Tile& tile) {
-  using A = FmaOperand<ElementA, TILE_M, A_K_MAJOR>;
-  using B = FmaOperand<ElementB, TILE_N, B_K_MAJOR>;
+  using A = FmaOperand<ElementA, TILE_M, A_K_MAJOR, EmbeddingA>;
+  using B = FmaOperand<ElementB, TILE_N, B_K_MAJOR, EmbeddingB>;
   __shared__ __align__(16) A::Stage a_stages[2];
   __shared__ __align__(16) B::Stage b_stages[2];
   const u32 down = threadIdx.x / (TILE_N / THREAD_SIDE),
@@ -116,7 +130,8 @@ inline void multiply_tile(const Arguments& args, const Tile& tile) {
 
 #pragma unroll
   for (int i = 0; i < THREAD_SIDE * THREAD_SIDE; ++i) {
-    store(args, acc[i / THREAD_SIDE][i % THREAD_SIDE].value(), window,
+    store(args, acc[i / THREAD_SIDE][i % THREAD_SIDE].value(),
+          acc[i / THREAD_SIDE][i % THREAD_SIDE ^ 1].value(), tile,
           A::own_row(down, i / THREAD_SIDE), B::own_row(across, i % THREAD_SIDE));
   }
 }

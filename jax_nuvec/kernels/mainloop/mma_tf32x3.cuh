@@ -5,6 +5,7 @@
 
 struct MainLoop {
   Accumulators total[WARP_TILES], partial[WARP_TILES], cross[WARP_TILES];
+  u32 steps;
 
   void add(const Fragments& fetched) {
     const Fragments high = fetched.converted(high_part), low = fetched.converted(low_part);
@@ -14,7 +15,15 @@ struct MainLoop {
   }
 
   // Tensor cores truncate as they add, so the main term is added by plain f32 after every stage.
+  // The cross terms are small enough to wait much longer.
   void end_step() {
+    if (++steps % 512 == 0) {
+#pragma unroll
+      for (int i = 0; i < WARP_TILES * ACCUMULATORS; ++i) {
+        partial[i / ACCUMULATORS][i % ACCUMULATORS] += cross[i / ACCUMULATORS][i % ACCUMULATORS];
+        cross[i / ACCUMULATORS][i % ACCUMULATORS] = 0;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < WARP_TILES * ACCUMULATORS; ++i)
       add_compensated(total[i / ACCUMULATORS][i % ACCUMULATORS],

@@ -1,33 +1,47 @@
-// Bounds the chain of f32 additions behind a true-f32 sum, without another set of accumulators:
-// at intervals, the accumulators are added to running sums in the warp's staging, and then zeroed.
+// Bounds the chain of f32 additions behind a true-f32 sum, without another set of accumulators: at
+// intervals, the accumulators are added to running sums in the warp's staging, and keep only that
+// addition's rounding error.
 #pragma once
 #include "mainloop/wgmma_job.cuh"
 
-constexpr u32 STEPS_PER_CARRY = 16 * STEP_GROUP;
+constexpr u32 ADDITIONS_PER_CARRY = 16;
 
-inline Vector<f32, 4>& carried(u32 staging, int index) {
-  return shared::at<Vector<f32, 4>>(staging + (index * WARP + lane_index() * 4) * sizeof(f32));
-}
+class RunningSums {
+ public:
+  explicit RunningSums(const WarpTileStore& store)
+      : first_(store.idle_staging() + lane_index() * sizeof(Quad)) {
+    // Otherwise the compiler keeps each quad's offset in a register.
+    asm volatile("" : "+r"(first_));
+  }
 
-// Adds the running sums, if any were written before `step`.
-inline void add_carried(Accumulators& acc, const Job& job, u32 step) {
-  if (step <= STEPS_PER_CARRY) return;
-  const u32 staging = job.store.idle_staging();
+  using Quad = Vector<f32, 4>;
+  Quad& from(int index) const { return shared::at<Quad>(first_ + index * WARP * sizeof(f32)); }
+
+ private:
+  u32 first_;
+};
+
+// `additions` counts those that `acc` has had.
+inline void carry_if_due(Accumulators& acc, const WarpTileStore& store, u32 additions) {
+  if (additions == 0 || additions % ADDITIONS_PER_CARRY != 0) return;
+  const RunningSums sums(store);
 #pragma unroll
   for (int i = 0; i < ACCUMULATORS; i += 4) {
-    const Vector<f32, 4> earlier = carried(staging, i);
+    Vector<f32, 4> totals = {};
+    if (additions > ADDITIONS_PER_CARRY) totals = sums.from(i);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) acc[i + j] += earlier.at[j];
+    for (int j = 0; j < 4; ++j) add_compensated(totals.at[j], acc[i + j]);
+    sums.from(i) = totals;
   }
 }
 
-inline void carry_if_due(Accumulators& acc, const Job& job, u32 step) {
-  if (step == 0 || step % STEPS_PER_CARRY != 0) return;
-  add_carried(acc, job, step);
-  const u32 staging = job.store.idle_staging();
+inline void add_carried(Accumulators& acc, const WarpTileStore& store, u32 additions) {
+  if (additions <= ADDITIONS_PER_CARRY) return;
+  const RunningSums sums(store);
 #pragma unroll
   for (int i = 0; i < ACCUMULATORS; i += 4) {
-    carried(staging, i) = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
-    acc[i] = acc[i + 1] = acc[i + 2] = acc[i + 3] = 0;
+    const Vector<f32, 4> earlier = sums.from(i);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) acc[i + j] += earlier.at[j];
   }
 }

@@ -6,7 +6,7 @@
 
 constexpr f32 PART_SCALE = 0x1p23f, UNDO_PART_SCALES = 1 / (PART_SCALE * PART_SCALE);
 
-inline f32 high_part(f32 x) {
-  return __uint_as_float(__float_as_uint(x * PART_SCALE) + 0x1000 & ~0x1fff);
-}
+inline f32 nearest_tf32(f32 x) { return __uint_as_float(__float_as_uint(x) + 0x1000 & ~0x1fff); }
+
+inline f32 high_part(f32 x) { return nearest_tf32(x * PART_SCALE); }
 inline f32 low_part(f32 x) { return x * PART_SCALE - high_part(x); }

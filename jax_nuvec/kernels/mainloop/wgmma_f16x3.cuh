@@ -3,6 +3,7 @@
 #include "mainloop/fix_up_mask.cuh"
 #include "mainloop/parts.cuh"
 #include "mainloop/running_sums.cuh"
+#include "mainloop/wgmma_tf32_fallback.cuh"
 
 struct MainLoop : Unassisted {
   MEMBERS_OF(MainLoop);
@@ -19,23 +20,23 @@ struct MainLoop : Unassisted {
   }
 
   // Tensor cores truncate as they add, so the main term is added by plain f32 every two stages. The
-  // cross terms are too small for that to matter, and keep the tensor cores busy meanwhile.
-  static void sum_scaled(Accumulators& acc, Job& job) {
+  // cross terms are small enough to wait until `end`, and keep the tensor cores busy meanwhile.
+  static void add_steps(Accumulators& acc, Job& job, u32 start, u32 end) {
     Accumulators partial, cross;
 #pragma unroll
-    for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = cross[i] = 0;
+    for (int i = 0; i < ACCUMULATORS; ++i) cross[i] = 0;
     wgmma::pin(cross);
     ConsumerRelease second;
 #pragma unroll 1
-    for (u32 step = 0; step < job.steps; step += 2) {
-      carry_if_due(acc, job, step);
+    for (u32 step = start; step < end; step += 2) {
+      carry_if_due(acc, job.store, step / 2);
       job.pipeline.full().wait(job.pipeline.phase);
       wgmma::begin();
       multiply_highs(partial, job, false);
       multiply_crosswise(cross, job);
       wgmma::commit();
       wgmma::wait<1>();
-      if (step > 0) second.release();
+      if (step > start) second.release();
       const ConsumerRelease first = job.pipeline.leave();
 
       job.pipeline.full().wait(job.pipeline.phase);
@@ -57,47 +58,91 @@ struct MainLoop : Unassisted {
     second.release();
 #pragma unroll
     for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = fmaf(cross[i], 1 / LOW_SCALE, acc[i]);
-    add_carried(acc, job, job.steps);
   }
 
+  static void sum_scaled(Accumulators& acc, Job& job) {
+    constexpr u32 MOST_STEPS = 512;
+#pragma unroll
+    for (f32& sum : acc) sum = 0;
+    u32 step = 0;
+#pragma unroll 1
+    do add_steps(acc, job, step, min(step + MOST_STEPS, job.steps));
+    while ((step += MOST_STEPS) < job.steps);
+    add_carried(acc, job.store, job.steps / 2);
+  }
+
+  template <int ROWS_PER_SCALE>
   struct Side {
-    f32 scale, lossy;
+    f32 root, lossy;
 
     // Past the edge, `lossy` is so negative that no result is marked for being small.
     Side(const RowScale* scales, const Span& span, u32 offset) {
-      const auto loaded = __builtin_bit_cast(
-          RowScale, reinterpret_cast<const u64*>(scales + span.first)[span.clamp(offset)]);
-      scale = loaded.scale;
-      lossy = span.has(offset) ? f32(loaded.lossy) : -0x1p126f;
+      const RowScale* const own = scales + (span.first + span.clamp(offset)) / ROWS_PER_SCALE;
+      const auto loaded = *reinterpret_cast<const Vector<u32, 2>*>(own);
+      root = __uint_as_float(loaded.at[0]);
+      lossy = span.has(offset) ? f32(loaded.at[1]) : -0x1p126f;
     }
   };
 
-  void multiply(Accumulators& acc, Job job) const {
-    sum_scaled(acc, job);
+  static constexpr int PATCHES = WARP_TILE_N / PATCH_COLUMNS, PER_PATCH = ACCUMULATORS / PATCHES;
+
+  // Every word is written, so the mask needs no clearing.
+  template <class Accepts>
+  void mark(const Job& job, Accepts accepts) const {
     const Tile& tile = job.warp_tile;
-    const Window window(job.shape, tile);
-    const auto unscale_and_check = [&](int i) {
-      const Side row(a_scales.origin(window.batch), window.rows, accumulator_row(i));
-      const Side column(b_scales.origin(window.batch), window.columns, accumulator_column(i));
-      // A lossy value moves the scaled sum by under 2^-20, which a sum this large can absorb.
-      const bool outweighs_losses = fabsf(acc[i]) >= row.lossy + column.lossy;
-      const f32 scale = row.scale * column.scale;
-      acc[i] *= scale;
-      return outweighs_losses & (scale > 0) & is_finite(acc[i]);
-    };
-    constexpr int PATCHES = WARP_TILE_N / PATCH_COLUMNS, PER_PATCH = ACCUMULATORS / PATCHES;
 #pragma unroll
     for (int patch = 0; patch < PATCHES; ++patch) {
       u32 marks = 0;
 #pragma unroll
       for (int i = 0; i < PER_PATCH; ++i)
-        if (!unscale_and_check(patch * PER_PATCH + i))
-          marks |= FixUpMask::mark(accumulator_row(i), i / 4);
+        if (!accepts(patch * PER_PATCH + i)) marks |= FixUpMask::mark(accumulator_row(i), i / 4);
       marks = __reduce_or_sync(ALL_LANES, marks);
-      // Every word is written, so the mask needs no clearing.
+      job.is_rejected |= marks != 0;
       u32* const word =
           mask.word_at(job.shape, tile.batch, tile.row, tile.column + patch * PATCH_COLUMNS);
       if (word && lane_index() == 0) *word = marks;
     }
+  }
+
+  void multiply(Accumulators& acc, Job job) const {
+    sum_scaled(acc, job);
+    const Window window(job.shape, job.warp_tile);
+    f32 size;
+    mark(job, [&](int i) {
+      const Side<1> row(a_scales.origin(window.batch), window.rows, accumulator_row(i));
+      const Side<B_ROWS_PER_SCALE> column(b_scales.origin(window.batch), window.columns,
+                                          accumulator_column(i));
+      // A complex result is promised to be accurate beside its modulus.
+      if (i % PARTS == 0) size = PARTS == 1 ? fabsf(acc[i]) : fabsf(acc[i]) + fabsf(acc[i ^ 1]);
+      const f32 root = row.root * column.root;
+      acc[i] = acc[i] * root * root;
+      // A lossy value moves the scaled sum by under 2^-20, which a sum this large can absorb. An
+      // infinity has a low part of NaN, so it fails too.
+      return size >= PARTS * (row.lossy + column.lossy);
+    });
+  }
+
+  // Leaves a few marked results to fix_up.cu, and any tile that meets an infinity or NaN.
+  bool redo(Accumulators& acc, const Job& job) const {
+    const Tile tile = {job.warp_tile.row - job.warp * WARP_TILE_M, job.warp_tile.column,
+                       job.warp_tile.batch};
+    // A tile with an empty K writes no word of the mask.
+    if (job.shape.k_range(tile.batch).count == 0) return false;
+    const u32 lane = lane_index();
+    const u32* const word =
+        mask.word_at(job.shape, tile.batch, tile.row + lane / PATCHES * PATCH_ROWS,
+                     tile.column + lane % PATCHES * PATCH_COLUMNS);
+    const int strips = word && lane < CONSUMER_WARPS * PATCHES ? FixUpMask::count_strips(*word) : 0;
+    if (__reduce_add_sync(ALL_LANES, strips) <= MOST_STRIPS * TILE_M / 128) return false;
+    const Window window(job.shape, tile);
+    const TileRange of_a(a_scales.origin(tile.batch), window.rows, TILE_M, 1);
+    const TileRange of_b(b_scales.origin(tile.batch), window.columns, TILE_N, B_ROWS_PER_SCALE);
+    if (!of_a.is_finite() || !of_b.is_finite()) return false;
+    // Every warp must have read the mask before any rewrites it.
+    any_consumer(false);
+    Tf32Fallback(a_source, b_source, job, window, segment_shift).multiply(acc, of_a, of_b);
+    // Only a term or a sum that overflows is left.
+    mark(job, [&](int i) { return is_finite(acc[i]); });
+    return true;
   }
 };

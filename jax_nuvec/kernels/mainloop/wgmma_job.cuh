@@ -3,6 +3,9 @@
 // A `MainLoop` is a kernel argument with two functions. multiply(acc, job) runs in every consumer
 // warp and takes `job.steps` stages from the pipeline. assist(pipeline, assistant, steps) runs in
 // the producer warpgroup's spare warps.
+//
+// One that has a fallback sets `job.is_rejected` for a tile that may need it. After the last tile,
+// redo(acc, job) is called for each in every consumer warp, and says if it has new accumulators.
 #pragma once
 #include "epilogue/store.cuh"
 #include "loader/pipeline.cuh"
@@ -19,6 +22,7 @@ struct Job {
   const Shape& shape;
   const Tile& warp_tile;
   u32 warp, steps;
+  bool& is_rejected;
 
   u64 a_slice(int slice) const { return StagedA::descriptor(pipeline.a(), warp / 4 * 64, slice); }
   u64 b_slice(int slice) const { return StagedB::descriptor(pipeline.b(), 0, slice); }

@@ -57,7 +57,7 @@ struct MainLoop {
     for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = 0;
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
-      carry_if_due(acc, job, step);
+      carry_if_due(acc, job.store, step);
       job.pipeline.full().wait(job.pipeline.phase);
       Fragment fetched[SLICES], high[SLICES], low[SLICES];
       job.fetch_a(fetched);
@@ -89,7 +89,7 @@ struct MainLoop {
 #pragma unroll
       for (int i = 0; i < ACCUMULATORS; ++i) acc[i] += partial[i];
     }
-    add_carried(acc, job, job.steps);
+    add_carried(acc, job.store, job.steps);
     // The first warpgroup starts a tile without waiting, so it takes the last turn here.
     if (TAKE_TURNS && warpgroup == 0) wait_for_turn(warpgroup);
 #pragma unroll

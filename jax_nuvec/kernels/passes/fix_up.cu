@@ -1,4 +1,4 @@
-// The second half of 3xf16's guard: recomputes the marked results (fix_up_mask.cuh) from the
+// The last part of 3xf16's guard: recomputes the results still marked (fix_up_mask.cuh) from the
 // original operands, by plain multiply-adds, and applies the epilogue again.
 #include "mainloop/fix_up_mask.cuh"
 #include "mainloop/fma_tile.cuh"
@@ -6,28 +6,28 @@
 constexpr int PATCHES = TILE_M / PATCH_ROWS, TILES_PER_SCAN = THREADS / PATCHES;
 static_assert(TILE_N == PATCH_COLUMNS);
 
-// Past this many strips, recomputing the whole tile costs less.
-constexpr int MOST_STRIPS = 24;
-
 // One row by STRIP_COLUMNS columns, with K spread over the block.
-inline void multiply_strip(const Arguments& args, const Window& window, u32 row, u32 left) {
+inline void multiply_strip(const Arguments& args, const Tile& tile, u32 row, u32 left) {
+  const Window window(args.shape, tile);
   constexpr int SHARES = THREADS / STRIP_COLUMNS;
   __shared__ f32 shares[SHARES][STRIP_COLUMNS];
   const u32 share = B_K_MAJOR ? threadIdx.x % SHARES : threadIdx.x / STRIP_COLUMNS;
   const u32 column = B_K_MAJOR ? threadIdx.x / SHARES : threadIdx.x % STRIP_COLUMNS;
   const Range range = args.shape.k_range(window.batch);
-  const f32* a =
-      args.a.address(window.batch, window.rows.first + window.rows.clamp(row), range.first + share);
-  const f32* b =
-      args.b.address(window.batch, window.columns.first + window.columns.clamp(left + column),
-                     range.first + share);
+  const Index a_row = window.rows.first + window.rows.clamp(row);
+  const Index b_row = window.columns.first + window.columns.clamp(left + column);
+  const f32* a = args.a.address(window.batch, a_row, range.first + share);
+  const f32* b = args.b.address(window.batch, b_row, range.first + share);
   BlockedSum sum;
 #pragma unroll 1
   for (Index k = share; k < range.count; k += SUM_BLOCK * SHARES) {
     f32 x[SUM_BLOCK] = {}, y[SUM_BLOCK] = {};
 #pragma unroll
     for (int i = 0; i < SUM_BLOCK; ++i) {
-      if (k + i * SHARES < range.count) x[i] = *a, y[i] = *b;
+      if (k + i * SHARES < range.count) {
+        x[i] = EmbeddingA::read(a, args.a, a_row, share);
+        y[i] = EmbeddingB::read(b, args.b, b_row, share);
+      }
       a += SHARES * args.a.column_stride, b += SHARES * args.b.column_stride;
     }
 #pragma unroll
@@ -37,10 +37,11 @@ inline void multiply_strip(const Arguments& args, const Window& window, u32 row,
   shares[share][column] = sum.total;
   __syncthreads();
   if (threadIdx.x < STRIP_COLUMNS) {
-    f32 total = 0;
+    f32 total = 0, other = 0;
 #pragma unroll
-    for (int i = 0; i < SHARES; ++i) total += shares[i][threadIdx.x];
-    store(args, total, window, row, left + threadIdx.x);
+    for (int i = 0; i < SHARES; ++i)
+      total += shares[i][threadIdx.x], other += shares[i][threadIdx.x ^ 1];
+    store(args, total, other, tile, row, left + threadIdx.x);
   }
   __syncthreads();
 }
@@ -55,8 +56,7 @@ template <class FindTile>
 void fix_up_tile(const Arguments& args, const u32* words, FindTile find_tile) {
   int strips = 0;
 #pragma unroll
-  for (int patch = 0; patch < PATCHES; ++patch)
-    strips += __popc(FixUpMask::rows(words[patch])) * __popc(FixUpMask::strips(words[patch]));
+  for (int patch = 0; patch < PATCHES; ++patch) strips += FixUpMask::count_strips(words[patch]);
   if (strips == 0) return;
   const Tile tile = find_tile();
   if (strips > MOST_STRIPS) return multiply_tile(args, tile);
@@ -64,7 +64,7 @@ void fix_up_tile(const Arguments& args, const u32* words, FindTile find_tile) {
   for (int patch = 0; patch < PATCHES; ++patch)
     for_each_bit(FixUpMask::rows(words[patch]), [&](int row) {
       for_each_bit(FixUpMask::strips(words[patch]), [&](int strip) {
-        multiply_strip(args, {args.shape, tile}, patch * PATCH_ROWS + row, strip * STRIP_COLUMNS);
+        multiply_strip(args, tile, patch * PATCH_ROWS + row, strip * STRIP_COLUMNS);
       });
     });
 }

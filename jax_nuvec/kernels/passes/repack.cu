@@ -1,4 +1,4 @@
-// Copies an operand that TMA or wgmma cannot read into rows that are contiguous and 16-byte
+// Copies an operand that TMA or wgmma cannot read into rows that are real, contiguous and 16-byte
 // aligned.
 #include "ptx/ptx.cuh"
 #include "scheduler/scheduler.cuh"
@@ -25,13 +25,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (row < Index(args.shape.m) && column < Index(args.shape.n)) visit(run, row, column);
       }
     };
-    const i64 stride = TRANSPOSES ? args.source.column_stride : 1;
+    const i64 stride = TRANSPOSES || EmbeddingOfSource::IS_COMPLEX ? args.source.column_stride : 1;
     Vector<Element, RUN> runs[RUNS] = {};
     for_each_run([&](int run, Index row, Index column) {
       const Element* const from = args.source.address(tile.batch, row, column);
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
-        if (column + i < Index(args.shape.n)) runs[run].at[i] = from[i * stride];
+        if (column + i < Index(args.shape.n))
+          runs[run].at[i] = EmbeddingOfSource::read(from + i * stride, args.source, row, i);
     });
     for_each_run([&](int run, Index row, Index column) {
       *reinterpret_cast<Vector<Element, RUN>*>(args.packed.address(tile.batch, row, column)) =

@@ -83,6 +83,12 @@ auto round_all(Value value) {
   return run;
 }
 
+inline f32 max_or_nan(f32 x, f32 y) {
+  f32 larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(x), "f"(y));
+  return larger;
+}
+
 inline bool is_finite(f32 x) { return fabsf(x) <= 0x1.fffffep127f; }
 
 // Moves `partial` into `total` and leaves the rounding error behind to seed the next partial sum,

@@ -274,6 +274,19 @@ inline void give_turn_to(u32 warpgroup) {
   asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
 }
 
+// A barrier for this many threads, apart from those above. True if any of them votes so.
+template <int THREADS>
+bool sync_and_any(bool vote) {
+  u32 any;
+  asm volatile(
+      "{.reg .pred own, all; setp.ne.b32 own, %1, 0; bar.red.or.pred all, 3, %2, own;"
+      "selp.u32 %0, 1, 0, all;}"
+      : "=r"(any)
+      : "r"(int(vote)), "n"(THREADS)
+      : "memory");
+  return any;
+}
+
 namespace wgmma {
 
 // Orders earlier register writes before the products that follow.

@@ -32,9 +32,34 @@ struct Window {
         columns(tile.column, shape.n) {}
 };
 
+// Gives a grid the count() tiles that an Order's tile_at() numbers.
+template <class Order>
+struct TileOrder {
+  template <int ROWS, int COLUMNS>
+  bool find_own_tile(const Shape& shape, Tile& own) const {
+    own = order().template tile_at<ROWS, COLUMNS>(shape, blockIdx.x);
+    return true;
+  }
+
+  // The blocks of a cluster take tiles one below the other, which may lie past the matrix's edge.
+  template <int ROWS, int COLUMNS, int CLUSTER = 1, class Visit>
+  void for_each_tile(const Shape& shape, Visit visit) const {
+    for (Index ordinal = blockIdx.x / CLUSTER; ordinal < order().count();
+         ordinal += gridDim.x / CLUSTER) {
+      Tile tile = order().template tile_at<ROWS * CLUSTER, COLUMNS>(shape, ordinal);
+      tile.row += blockIdx.x % CLUSTER * ROWS;
+      visit(tile);
+    }
+  }
+
+  const Order& order() const { return static_cast<const Order&>(*this); }
+};
+
 // Tiles go down a rasterisation group, then across, so those in flight share operands in L2.
-struct Schedule {
+struct Schedule : TileOrder<Schedule> {
   MEMBERS_OF(Schedule);
+
+  Index count() const { return total; }
 
   template <int ROWS, int COLUMNS>
   Tile tile_in_matrix(Index ordinal) const {
@@ -57,22 +82,5 @@ struct Schedule {
     const Index row = ordinal / Index(across);
     return {row % Index(down) * ROWS, ordinal % Index(across) * COLUMNS,
             shape.batch_at(row / Index(down))};
-  }
-
-  template <int ROWS, int COLUMNS>
-  bool find_own_tile(const Shape& shape, Tile& own) const {
-    own = tile_at<ROWS, COLUMNS>(shape, blockIdx.x);
-    return true;
-  }
-
-  // The blocks of a cluster take tiles one below the other, which may lie past the matrix's edge.
-  template <int ROWS, int COLUMNS, int CLUSTER = 1, class Visit>
-  void for_each_tile(const Shape& shape, Visit visit) const {
-    for (Index ordinal = blockIdx.x / CLUSTER; ordinal < Index(total);
-         ordinal += gridDim.x / CLUSTER) {
-      Tile tile = tile_at<ROWS * CLUSTER, COLUMNS>(shape, ordinal);
-      tile.row += blockIdx.x % CLUSTER * ROWS;
-      visit(tile);
-    }
   }
 };

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
@@ -56,8 +56,8 @@ def is_partitioned_by_xla(ctx: Any) -> bool:
     return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
 
 
-def why_no_dtype(avals: Sequence[Any]) -> str | None:
-    others = [aval.dtype for aval in avals if aval.dtype.name not in KERNEL_DTYPES]
+def why_no_dtype(avals: Sequence[Any], known: Container[str] = KERNEL_DTYPES) -> str | None:
+    others = [aval.dtype for aval in avals if aval.dtype.name not in known]
     return f"no kernel takes {others[0]}" if others else None
 
 

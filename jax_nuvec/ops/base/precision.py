@@ -16,7 +16,8 @@ from jax_nuvec.ops.base.settings import tf32_by_default
 Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
 
 KERNEL_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
-JAX_DTYPES = {short: jnp.dtype(name) for name, short in KERNEL_DTYPES.items()}
+DENSE_PRODUCT_DTYPES = KERNEL_DTYPES | {"complex64": "c64"}
+JAX_DTYPES = {short: jnp.dtype(name) for name, short in DENSE_PRODUCT_DTYPES.items()}
 
 _Preset = lax.DotAlgorithmPreset
 _PRESETS = {
@@ -51,6 +52,18 @@ def in_common_dtype(a: jax.Array, b: jax.Array, result: np.dtype) -> tuple[jax.A
         return a, b
     dtype = _common_dtype(a.dtype, b.dtype, result)
     return lax.convert_element_type(a, dtype), lax.convert_element_type(b, dtype)
+
+
+def in_product_dtypes(a: jax.Array, b: jax.Array, result: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The same, except that a real operand stays real beside complex64, for half the work."""
+    dtypes = {a.dtype, b.dtype}
+    if np.dtype(np.complex64) in dtypes and not dtypes.isdisjoint(FLOATS):
+        return a.astype(widened(a.dtype)), b.astype(widened(b.dtype))
+    return in_common_dtype(a, b, result)
+
+
+def _part_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype == np.complex64 else dtype
 
 
 @functools.cache
@@ -95,13 +108,14 @@ def accuracy_of(precision: Precision, operand_dtype: np.dtype) -> Accuracy | Non
         return Accuracy.EXACT if is_narrow or lax.Precision.HIGHEST in precision else Accuracy.TF32
     if precision is _Preset.F32_F32_F32 or (is_narrow and precision in _WIDE_PRESETS):
         return Accuracy.EXACT
-    return _PRESETS.get((precision, operand_dtype.name))
+    return _PRESETS.get((precision, _part_dtype(operand_dtype).name))
 
 
 def precision_for_lax(precision: Precision, operand_dtype: np.dtype) -> lax.PrecisionLike:
     """Not every platform has the presets that we stand in for, and all have these two."""
     if isinstance(precision, tuple) and not jnp.issubdtype(operand_dtype, jnp.inexact):
         return lax.Precision.DEFAULT
+    operand_dtype = _part_dtype(operand_dtype)
     accuracy = accuracy_of(precision, operand_dtype)
     if accuracy is None or operand_dtype not in FLOATS:
         return precision

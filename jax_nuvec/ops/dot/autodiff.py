@@ -200,14 +200,17 @@ def _operand_cotangent(
         operands, contraction = (a, cotangent), Contraction(labels.a, labels.result, labels.b)
     # An operand that was never placed has no mesh of its own.
     mesh = jax.typeof(cotangent).sharding.mesh
+    # A real operand takes the real part, which is half the work where nothing scales it.
+    is_real_part = (cotangent.dtype, aval.dtype) == (jnp.complex64, jnp.float32)
+    is_real_part &= slope.epilogue.is_identity and all(map(jnp.iscomplexobj, operands))
     transposed = _derived(
         product,
         slope.epilogue,
         contraction=contraction,
-        dtype=cotangent.dtype if jnp.iscomplexobj(cotangent) else aval.dtype,
+        dtype=cotangent.dtype if jnp.iscomplexobj(cotangent) and not is_real_part else aval.dtype,
         out_sharding=aval.sharding.update(mesh=mesh) if mesh.explicit_axes else None,
     )
-    if product.is_optional and cotangent.dtype.itemsize > aval.dtype.itemsize:
+    if product.is_optional and cotangent.dtype.itemsize > aval.dtype.itemsize and not is_real_part:
         transposed = replace(transposed, unfused_dtype=cotangent.dtype)  # as lax's own would be
     result = multiply(transposed, *operands, *scales)
     return (result if jnp.iscomplexobj(aval) else jnp.real(result)).astype(aval.dtype)

@@ -16,6 +16,7 @@ class Array(NamedTuple):
     dtype: str
     strides: Mapping[int, int]
     """By label."""
+    conjugated: bool = False
 
     @classmethod
     def dense(cls, dtype: str, order: Sequence[int], sizes: Mapping[int, int]) -> "Array":
@@ -92,6 +93,7 @@ def _try_folding(
             rows.strides[i],
             columns.strides[i],
             tuple(axis.strides[i] for axis in batch),
+            conjugated=array.conjugated,
         )
         for i, (array, (rows, columns)) in enumerate(zip(arrays, spans, strict=True))
     )

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh
 
 from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import is_heavy
+from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.gain import why_no_gain
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import choose_plan, is_worth_one_kernel, tuned_plan
@@ -21,13 +22,19 @@ from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.gemm.slabs import count_slabs
 from jax_nuvec.jaxprs.views import see_through
 from jax_nuvec.ops.base.contraction import Labels, positions
-from jax_nuvec.ops.base.lowering import Call, Lowering, NoKernel, NoShardedKernel
-from jax_nuvec.ops.base.precision import JAX_DTYPES, KERNEL_DTYPES, accuracy_of, why_no_accuracy
+from jax_nuvec.ops.base.lowering import Call, Lowering, NoKernel, NoShardedKernel, why_no_dtype
+from jax_nuvec.ops.base.precision import (
+    DENSE_PRODUCT_DTYPES,
+    JAX_DTYPES,
+    accuracy_of,
+    why_no_accuracy,
+)
 from jax_nuvec.ops.base.records import Record, Task, is_recording
 from jax_nuvec.ops.dot.folding import Array, Folding, fold
 from jax_nuvec.ops.dot.padding import padded, plan_for_padded
 from jax_nuvec.ops.dot.reference import Operands, Product, reference
 from jax_nuvec.ops.dot.sharding import ShardedProduct
+from jax_nuvec.ops.dot.symmetry import why_both_triangles, with_symmetry
 from jax_nuvec.ops.sharding import automatic_mesh, explicit_mesh
 from jax_nuvec.ops.sharding.layouts import Layout
 from jax_nuvec.runtime import custom_call
@@ -52,6 +59,8 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         notes.append("with its gate")
     if len(problem.outputs) > 1:
         notes.append("saves its sums")
+    if problem.symmetry and BACKENDS[plan.choice.kernel].mirrors:
+        notes.append(f"{problem.symmetry.value}: one triangle, mirrored")
     if plan.first_slab:
         notes.append(f"in {count_slabs(plan.problem, plan.first_slab)} slabs")
     return Record(
@@ -79,20 +88,30 @@ class _Decision(NamedTuple):
     plan: Plan
     folding: Folding
     is_tuned: bool
+    why_both_triangles: str | None
 
 
 def _decide(
-    product: Product, sizes: Mapping[int, int], arrays: Sequence[Array], device: Device
+    product: Product,
+    sizes: Mapping[int, int],
+    arrays: Sequence[Array],
+    device: Device,
+    *,
+    has_one_source: bool = False,
 ) -> _Decision:
+    """With `has_one_source`, a and b are views of the same array."""
     contraction, options, operands = product.contraction, product.options, product.named(arrays)
     if any(weight != operands.b for weight in operands.weights):
         raise NoKernel("the gate is not laid out as b is")
-    result = Array.dense(KERNEL_DTYPES[product.dtype.name], contraction.result, sizes)
+    result = Array.dense(DENSE_PRODUCT_DTYPES[product.dtype.name], contraction.result, sizes)
     arrays = operands.a, operands.b, result, *operands.inputs
     folding = fold(contraction, sizes, arrays, batch_invariant=options.batch_invariant)
     accuracy = accuracy_of(product.precision, JAX_DTYPES[operands.a.dtype])
     assert accuracy is not None
-    expression = functools.partial(cuda_expression, approximate=product.dtype.itemsize == 2)
+    wide = "c64" if result.dtype == "c64" else "f32"
+    expression = functools.partial(
+        cuda_expression, approximate=product.dtype.itemsize == 2, wide=wide
+    )
     problem = Problem(
         *(folding.batch, folding.a.matrix, folding.b.matrix),
         tuple(Output(folding.result.matrix, expression(x.formula)) for x in product.outputs),
@@ -102,12 +121,15 @@ def _decide(
         has_heavy_epilogue=is_heavy(product.epilogue.formula),
     ).numbered()
     constraints = options.constraints
+    symmetric = with_symmetry(problem, product, sizes, operands, folding, has_one_source)
+    why_whole = symmetric and why_both_triangles(symmetric, problem, device, constraints)
+    problem = problem if why_whole else symmetric or problem
     if product.has_gate and not is_worth_one_kernel(problem, device, constraints):
         raise NoKernel("two kernels are expected to be faster")
     tuned = tuned_plan(problem, device, constraints)
     plan = tuned or choose_plan(problem, device, constraints)
     task = Task(problem, device, constraints, product.epilogue.primal)
-    return _Decision(task, plan, folding, bool(tuned))
+    return _Decision(task, plan, folding, bool(tuned), why_whole)
 
 
 class ProductLowering(Lowering[Product]):
@@ -118,7 +140,11 @@ class ProductLowering(Lowering[Product]):
         return plain_record(self.avals, self.how, **facts)
 
     def why_no_kernel(self) -> str | None:
-        return super().why_no_kernel() or why_no_accuracy(self.how.precision, self.avals[0].dtype)
+        reason = why_no_dtype(self.avals, DENSE_PRODUCT_DTYPES) or self.why_no_launch()
+        a, b, *later = (aval.dtype == jnp.complex64 for aval in self.avals)
+        if any(later) and not ((a or b) and all(later)):
+            reason = reason or "no kernel mixes real accumulators or inputs with complex64"
+        return reason or why_no_accuracy(self.how.precision, self.avals[0].dtype)
 
     def in_xla(self, reason: str) -> Any:
         # JAX insists that an unreduced result come from a sharding constraint, so no marker may
@@ -128,7 +154,7 @@ class ProductLowering(Lowering[Product]):
 
     def _accept(self, decision: _Decision, pads: Iterable[int] = ()) -> Record:
         """Raises if the plan is not to run. `pads` are the buffers that XLA pads."""
-        (task, plan, folding, is_tuned), product = decision, self.how
+        (task, plan, folding, is_tuned, why_whole), product = decision, self.how
         if product.may_return_to_xla and (reason := why_no_gain(task.problem, plan, self.device)):
             raise NoKernel(reason)
         arrays = [*zip(_NAMES, (folding.a, folding.b, folding.result), strict=True)]
@@ -136,6 +162,8 @@ class ProductLowering(Lowering[Product]):
         record = record_of_plan(task.problem, plan)
         notes = [f"XLA lays out {name}" for name, array in arrays if array.copy is not None]
         notes += [*(f"XLA pads {_NAMES[buffer]}" for buffer in sorted(pads)), *record.notes]
+        if why_whole:
+            notes.append(f"both triangles, since {why_whole}")
         if why := product.why_unfused:
             if self.options.strict and not is_recording():
                 raise NotImplementedError(
@@ -147,7 +175,8 @@ class ProductLowering(Lowering[Product]):
 
     def plan(self) -> Call:
         product, contraction, device = self.how, self.how.contraction, self.device
-        named, views = product.named(self.ctx.avals_in), list(map(see_through, self.operands))
+        named = product.named(self.ctx.avals_in)
+        views = [see_through(x, conjugates=i < 2) for i, x in enumerate(self.operands)]
         sizes = contraction.sizes(named.a.shape, named.b.shape)
 
         def for_each_operand(a: Any, b: Any, inputs: Iterable[Any]) -> tuple[Any, ...]:
@@ -156,10 +185,15 @@ class ProductLowering(Lowering[Product]):
 
         labels = for_each_operand(*contraction[:2], (contraction.result for _ in named.inputs))
         arrays = [
-            Array(KERNEL_DTYPES[aval.dtype.name], dict(zip(own, view.strides, strict=True)))
+            Array(
+                DENSE_PRODUCT_DTYPES[aval.dtype.name],
+                dict(zip(own, view.strides, strict=True)),
+                view.conjugated,
+            )
             for aval, own, view in zip(named.flat, labels, views, strict=True)
         ]
-        decision = _decide(product, sizes, arrays, device)
+        has_one_source = views[0].source == views[1].source
+        decision = _decide(product, sizes, arrays, device, has_one_source=has_one_source)
         folding = decision.folding
         orders = [x.copy for x in for_each_operand(folding.a, folding.b, folding.inputs)]
         result_order = folding.result.copy or contraction.result

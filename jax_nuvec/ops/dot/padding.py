@@ -45,7 +45,11 @@ def plan_for_padded(
     problem, workspace = plan.problem, plan.kernel.workspace
     pitches, aligned = {}, {}
     only_repacks = all(isinstance(step, Repack) for step in workspace.passes_before)
-    if plan.first_slab or not (only_repacks and BACKENDS[plan.choice.kernel].takes_padded_rows):
+    if (
+        plan.first_slab
+        or problem.b.embedding
+        or not (only_repacks and BACKENDS[plan.choice.kernel].takes_padded_rows)
+    ):
         return plan, {}
     for side, given, packed in ("a", problem.a, workspace.a), ("b", problem.b, workspace.b):
         source = sources[given.buffer]

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from jax_nuvec.epilogue.evaluation import to_front, vary_like
 from jax_nuvec.ops.base.lowering import NoKernel, NoShardedKernel, refuse_fall_back
-from jax_nuvec.ops.base.precision import in_common_dtype
+from jax_nuvec.ops.base.precision import in_product_dtypes
 from jax_nuvec.ops.base.primitive import define, types_of
 from jax_nuvec.ops.dot.lowering import UNREDUCED, ProductLowering
 from jax_nuvec.ops.dot.reference import Product, reference
@@ -31,7 +31,7 @@ def shard_like_result(x: jax.Array, sharding: NamedSharding | None, rank: int) -
 def all_outputs(product: Product, *operands: jax.Array) -> list[jax.Array]:
     """First makes the operands agree in dtype, rank and varying axes."""
     a, (b, *gates), inputs = product.named(operands)
-    a, b = in_common_dtype(a, b, product.dtype)
+    a, b = in_product_dtypes(a, b, product.dtype)
     rank = len(product.contraction.result)
     ranked = (lax.expand_dims(x, range(rank - x.ndim)) if x.ndim < rank else x for x in inputs)
     sharded = [shard_like_result(x, product.out_sharding, rank) for x in ranked]

@@ -14,7 +14,12 @@ from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.formula import Argument
 from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.ops.base.contraction import Contraction, Labels, positions
-from jax_nuvec.ops.base.precision import Precision, accumulator_dtype, precision_for_lax
+from jax_nuvec.ops.base.precision import (
+    Precision,
+    accumulator_dtype,
+    in_common_dtype,
+    precision_for_lax,
+)
 from jax_nuvec.ops.base.settings import Options
 
 T = TypeVar("T")
@@ -48,7 +53,7 @@ class Product:
     contraction: Contraction
     precision: Precision
     dtype: np.dtype
-    """The result's."""
+    """The result's. With complex operands, a real one takes the real part, and has no epilogue."""
     out_sharding: NamedSharding | None
     options: Options
     weak_type: bool = False
@@ -135,6 +140,9 @@ def _permuted(sharding: NamedSharding | None, order: Labels) -> NamedSharding | 
 
 def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) -> jax.Array:
     """For a product that is not compound."""
+    a, b = in_common_dtype(a, b, product.dtype)
+    if jnp.iscomplexobj(a) and jnp.issubdtype(product.dtype, jnp.floating):
+        return lax.real(reference(a, b, product=replace(product, dtype=a.dtype)))
     contraction = product.contraction
     dot_order, result = contraction.dot_order, contraction.result
     # Asked for another float, lax may round the operands to it in place of the result.

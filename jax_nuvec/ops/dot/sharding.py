@@ -6,10 +6,9 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.jaxprs.views import View
 from jax_nuvec.ops.base.lowering import Lowering
-from jax_nuvec.ops.base.precision import KERNEL_DTYPES
+from jax_nuvec.ops.base.precision import DENSE_PRODUCT_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.dot.folding import Array
 from jax_nuvec.ops.dot.reference import NO_EPILOGUE, Product
 from jax_nuvec.ops.sharding.layouts import Layout
@@ -26,7 +25,7 @@ class ShardedProduct(ShardedViews):
     def partial_dtype(self) -> np.dtype:
         """Partial sums travel as those of `lax` do: in the dtype of the product alone."""
         dtype = self.how.tangent_dtype
-        return dtype if dtype in FLOATS else np.dtype(np.float32)
+        return dtype if dtype in JAX_DTYPES.values() else np.dtype(np.float32)
 
     def local_product(self, layout: Layout) -> Product:
         if layout.reduced:
@@ -39,7 +38,7 @@ class ShardedProduct(ShardedViews):
         operands = []
         for labels, stored, aval in zip(all_labels, self.stored, self.avals, strict=False):
             own = [label for label in stored if label is not None]
-            dtype, strides = Array.dense(KERNEL_DTYPES[aval.dtype.name], own, sizes)
+            dtype, strides, _ = Array.dense(DENSE_PRODUCT_DTYPES[aval.dtype.name], own, sizes)
             operands.append(Array(dtype, {label: strides.get(label, 0) for label in labels}))
         return operands
 

@@ -22,6 +22,7 @@ f32 fmaf(f32, f32, f32) noexcept;
 }
 #pragma GCC visibility pop
 
+inline f32 __frcp_rn(f32 x) { return 1 / x; }
 inline f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }
 inline f32 erfinvf(f32 x) { return emulator::inverse_erf(x); }
 inline f32 min(f32 x, f32 y) { return fminf(x, y); }

@@ -15,5 +15,6 @@ BACKEND = Backend(
     invariant_depths=range(64, LARGEST_NARROW_INDEX + 1),
     takes_gate=True,
     takes_groups=True,
+    mirrors=True,
     takes_padded_rows=True,
 )

@@ -48,9 +48,10 @@ def _store_cycles(plan: WgmmaPlan, rate: Any) -> float:
         cycles += rate.shifted_edge_cycles / plan.tile.n
     elif not plan.stores_by_tma:
         cycles += rate.lane_store_cycles * (1 + 2 / result.longest_run(2))
-    if not result.is_row_major:
-        cycles *= 1 + rate.transposed_slowdown
-    cycles *= len(plan.problem.outputs)
+    slowdowns = (
+        0 if x.is_row_major else rate.transposed_slowdown for x in plan.problem.destinations
+    )
+    cycles *= sum(1 + x for x in slowdowns)
     for matrix in plan.problem.inputs:
         is_whole = matrix.row_stride and matrix.column_stride
         cycles += rate.whole_input_cycles if is_whole else rate.input_cycles

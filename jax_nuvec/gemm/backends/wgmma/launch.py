@@ -74,19 +74,19 @@ def _result_map(plan: WgmmaPlan, result: Matrix, placeholder: Member) -> Member:
         return placeholder
     rows, width = WARP_TILE_M, plan.subtile_n
     if not result.is_row_major:
-        rows, width = width, rows
+        rows, width = width // plan.problem.parts, rows * plan.problem.parts
     return _tensor_map(result, plan.problem.batch, rows, width * result.item_bytes)
 
 
-def _wgmma_source(plan: WgmmaPlan) -> str:
+def _wgmma_function(name: str, width: int, a: Matrix, b: Matrix, *, a_in_registers: bool) -> str:
     """wgmma names every accumulator, so it takes generated text for each width."""
-    a, b, count = plan.workspace.a, plan.workspace.b, plan.width // 2
+    count = width // 2
     if a.dtype == "f32":
         shape, layouts = "k8.f32.tf32.tf32", ""
     else:
         shape = f"k16.f32.{a.dtype}.{b.dtype}"
         layouts = f", {int(not a.is_row_major)}, {int(not b.is_row_major)}"
-    if plan.a_in_registers:
+    if a_in_registers:
         a_type, a_slots = "const f32*", "{" + ", ".join(f"%{count + 2 + i}" for i in range(4)) + "}"
         a_inputs = ", ".join(f'"r"(__float_as_uint(a[{i}]))' for i in range(4))
     else:
@@ -94,12 +94,22 @@ def _wgmma_source(plan: WgmmaPlan) -> str:
     slots = ", ".join(f"%{i}" for i in range(count))
     acc = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
     return f"""
-inline void mma(Accumulators& acc, {a_type} a, u64 b, bool accumulate) {{
+inline void {name}(Accumulators& acc, {a_type} a, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{plan.width}{shape} "
+               "wgmma.mma_async.sync.aligned.m64n{width}{shape} "
                "{{{slots}}}, {a_slots}, %{count}, keep, 1, 1{layouts};}}"
                : {acc} : "l"(b), "r"(int(accumulate)), {a_inputs});
 }}"""
+
+
+def _wgmma_source(plan: WgmmaPlan) -> str:
+    problem, workspace, width = plan.problem, plan.workspace, plan.width
+    source = _wgmma_function(
+        "mma", width, workspace.a, workspace.b, a_in_registers=plan.a_in_registers
+    )
+    if plan.loop.has_tf32_fallback:
+        source += _wgmma_function("mma_tf32", width, problem.a, problem.b, a_in_registers=False)
+    return source
 
 
 def _rounds(plan: WgmmaPlan, clusters: int) -> int:
@@ -157,7 +167,7 @@ def launch(plan: WgmmaPlan) -> Launch:
     maps = {"a_maps": _operand_maps(plan, a, plan.a_rows, 1, plan.trims[0]), "b_maps": []}
     for weight in filter(None, [b, problem.gate]):
         maps["b_maps"] += _operand_maps(plan, weight, plan.tile.n, choice.cluster, plan.trims[1])
-    maps["result_maps"] = [_result_map(plan, x, maps["a_maps"][0]) for x in problem.results]
+    maps["result_maps"] = [_result_map(plan, x, maps["a_maps"][0]) for x in problem.destinations]
     grid = Grid(_blocks(plan), plan.threads, plan.shared_bytes, choice.cluster)
     settings = store_settings(problem, plan.tile.n, plan.staging_bytes, plan.device) | {
         "TILE_K": _staged_depth(plan),
@@ -180,7 +190,8 @@ def launch(plan: WgmmaPlan) -> Launch:
         "LAUNCHES_DEPENDENTS": bool(plan.workspace.passes_after or problem.part_depth),
     }
     header = plan.loop.header(plan.a_in_registers)
-    main_loop = Struct("MainLoop", plan.workspace.main_loop_members, header)
+    main_loop = Struct("MainLoop", plan.workspace.main_loop.members, header)
+    settings |= plan.workspace.main_loop.settings
     own = Component({"main_loop": main_loop}, settings, {"wgmma": _wgmma_source(plan)})
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     components = Component(maps, {}), operands(a, b), tiles, own, epilogue(problem)

@@ -25,13 +25,17 @@ from jax_nuvec.gemm.tiling import (
     expected_tiles,
     shifted_staging_bytes,
     subtile_n,
+    tensor_core_schedule,
     useful_sizes,
 )
+from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.device import Device
 
 NAME = "wgmma"
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 16
+# The fallback double-buffers two parts of each operand in the stages' memory.
+_FALLBACK_STAGES = 4
 _BARRIER_BYTES = 3 * 8
 # A tall rasterisation group is this many tiles' widths tall, so that a wave is about square.
 _RASTER_GROUP_WIDTHS = 8
@@ -69,7 +73,7 @@ class WgmmaPlan(KernelPlan):
         )
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> Schedule | TriangularSchedule:
         rows = self.tile.m * self.choice.cluster
         if self._needs_tall_raster_groups:
             height = _RASTER_GROUP_WIDTHS * self.width // rows
@@ -78,7 +82,7 @@ class WgmmaPlan(KernelPlan):
             # A second, shorter group would read all of B again for few rows.
             down = ceil_div(self.problem.m, rows)
             height = down if down <= 1.5 * square else 2 ** round(math.log2(max(1, square)))
-        return Schedule.of_product(self.problem, rows, self.tile.n, max(1, height))
+        return tensor_core_schedule(self.problem, rows, self.tile.n, max(1, height))
 
     @property
     def width(self) -> int:
@@ -159,7 +163,7 @@ class WgmmaPlan(KernelPlan):
 
     @cached_property
     def shifted_staging_bytes(self) -> int:
-        return shifted_staging_bytes(self.tile.n, self.problem.result)
+        return shifted_staging_bytes(self.tile.n, self.problem)
 
     @cached_property
     def staging_bytes(self) -> int:
@@ -193,7 +197,7 @@ class WgmmaPlan(KernelPlan):
     def evicts_operands_first(self) -> tuple[bool, bool]:
         """Whether A, and B, should leave L2 first, since no later tile reads them."""
         problem, schedule = self.problem, self.schedule
-        if problem.groups or self.choice.cluster > 1:
+        if problem.groups or self.choice.cluster > 1 or problem.symmetry:
             return False, False
         # Keeping the partial sums in L2 matters more than an operand that is shared.
         if problem.part_depth:
@@ -231,7 +235,8 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     launched_with = 65536 // (plan.threads * choice.resident)
     if plan.width // 2 + 32 > launched_with or (problem.gate and not _takes_a_gate(plan)):
         return None
-    fits = plan.stages >= _FEWEST_STAGES and plan.spare_registers >= 0
+    fewest_stages = _FALLBACK_STAGES if loop.has_tf32_fallback else _FEWEST_STAGES
+    fits = plan.stages >= fewest_stages and plan.spare_registers >= 0
     return plan if fits and plan.schedule.total <= LARGEST_NARROW_INDEX else None
 
 
