@@ -1,4 +1,4 @@
-"""The commands: run suites or models, sweep tiles, calibrate, report on recorded lines."""
+"""The commands: run suites, models or jobs, sweep tiles, calibrate, report on recorded lines."""
 
 import argparse
 import os
@@ -112,6 +112,22 @@ def _models(arguments: argparse.Namespace) -> int:
     return conclude(lines, console)
 
 
+def _science(arguments: argparse.Namespace) -> int:
+    try:
+        from benchmarks.science import measuring, products, programs
+    except ImportError as error:
+        sys.exit(f'The science suite needs Optax, from pip install ".[benchmarks]": {error}')
+    every_job = *products.jobs(arguments.shrink), *programs.jobs(arguments.shrink)
+    if not (jobs := [job for job in every_job if arguments.only in job.name]):
+        sys.exit(f"No case of the science suite has {arguments.only!r} in its name.")
+    console, lines = plain_console(), []
+    announce(describe_machine(), arguments.output, console)
+    for line in measuring.measure(jobs, arguments.jobs):
+        publish(line, arguments.output, console)
+        lines.append(line)
+    return conclude(lines, console)
+
+
 def _fp8_loss(arguments: argparse.Namespace) -> int:
     try:
         from benchmarks import fp8_loss
@@ -158,7 +174,7 @@ def main(words: Sequence[str]) -> int:
         steps = calibration.collect, calibration.compact, calibration.fit
         return {step.__name__: step for step in steps}[arguments.step](arguments)
     measuring = {"run": _run, "sweep": _sweep, "models": _models, "fp8-loss": _fp8_loss}
-    return {**measuring, "report": _report}[command](arguments)
+    return {**measuring, "science": _science, "report": _report}[command](arguments)
 
 
 if __name__ == "__main__":

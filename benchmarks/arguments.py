@@ -79,6 +79,11 @@ def _add_jobs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_only(parser: argparse.ArgumentParser) -> None:
+    text = "runs the cases whose names contain this"
+    parser.add_argument("--only", default="", metavar="TEXT", help=text)
+
+
 def _add_shrink(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shrink", type=_positive, default=1, metavar="N", help="divides every size, for a CPU"
@@ -113,7 +118,7 @@ def _run_parser() -> argparse.ArgumentParser:
         help=f"any of {', '.join(suites())} (default: {' '.join(DEFAULT_SUITES)})",
     )
     _add_measuring_arguments(parser)
-    add("--only", default="", metavar="TEXT", help="runs the cases whose names contain this")
+    _add_only(parser)
     add("--seed", type=int, default=0, help="picks the random suite's shapes")
     add("--autotune", action="store_true", help="adds our autotuned plan as a contender")
     add(
@@ -149,6 +154,19 @@ def _models_parser() -> argparse.ArgumentParser:
     add("models", nargs="*", type=_model, metavar="model", help=f"default: {' '.join(MODELS)}")
     _add_timing_arguments(parser)
     _add_tiny(parser)
+    return parser
+
+
+def _science_parser() -> argparse.ArgumentParser:
+    description = (
+        "Times complex, symmetric and decaying products, and programs made of them,"
+        " beside plain XLA at a sustained load."
+    )
+    parser = argparse.ArgumentParser(f"{_PROGRAM} science", description=description)
+    _add_only(parser)
+    _add_output(parser)
+    _add_jobs(parser)
+    _add_shrink(parser)
     return parser
 
 
@@ -216,6 +234,7 @@ def _report_parser() -> argparse.ArgumentParser:
 
 _OTHER_PARSERS = {
     "models": _models_parser,
+    "science": _science_parser,
     "fp8-loss": _loss_parser,
     "sweep": _sweep_parser,
     "calibrate": _calibrate_parser,

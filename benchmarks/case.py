@@ -59,6 +59,7 @@ class Case:
     groups: int = 0
     """If not 0, the rows are cut into this many uneven groups, each with its own weight."""
     data: str = "normal"
+    """A key of DISTRIBUTIONS or, with no batch and no bias, of WIDE_RANGE."""
     is_timed: bool = True
     variants: tuple[Variant, ...] = (OURS,)
     peers: tuple[str, ...] = ("xla", "cublas")

@@ -55,7 +55,7 @@ def _limits(case: Case, is_our_kernel: bool) -> Errors:
         frobenius = rounding if case.batch * case.m * case.n >= 64 else 16 * rounding
         return Errors(frobenius, rounding, 0)
     is_large = min(case.m, case.n) >= 64
-    is_promised = is_large and case.k <= 16384 and case.data in ("normal", "positive")
+    is_promised = is_large and case.k <= 2**20 and case.data in ("normal", "positive")
     frobenius = _TRUE_F32_FROBENIUS if is_promised and is_our_kernel else math.inf
     return Errors(frobenius, _TRUE_F32_WORST, 0)
 

@@ -12,6 +12,8 @@ from benchmarks import fp8, ragged
 from benchmarks.case import ALPHA, BETA, DTYPES, Case
 from benchmarks.fusions import FUSIONS
 from benchmarks.streams import STREAMS, StreamReference
+from benchmarks.wide_range import WIDE_RANGE
+from jax_nuvec.measurement.machine import on_gpu
 from jax_nuvec.measurement.verification import Reference
 
 Operands = tuple[jax.Array, ...]
@@ -63,6 +65,17 @@ def _draw_stream(case: Case, count: int, seed: int) -> Operands:
     return tuple(jax.random.normal(x, case.stream_shape).astype(DTYPES[case.dtype]) for x in keys)
 
 
+def _host_drawer(case: Case) -> Callable[[int], Operands]:
+    """Every seed gives the same values, in new buffers."""
+
+    @functools.cache
+    def on_host() -> list[np.ndarray]:
+        pair = transposed_by(case.layout, *WIDE_RANGE[case.data](case.m, case.n, case.k))
+        return [x.astype(DTYPES[case.dtype], order="C") for x in pair]
+
+    return lambda _: tuple(map(jnp.array, on_host()))
+
+
 def drawer(case: Case) -> Callable[[int], Operands]:
     """A function from a seed to the operands, as they are stored."""
     if case.dtype == "fp8":
@@ -71,6 +84,8 @@ def drawer(case: Case) -> Callable[[int], Operands]:
         return jax.jit(functools.partial(ragged.draw, case))
     if case.stream:
         return jax.jit(functools.partial(_draw_stream, case, STREAMS[case.stream].operands))
+    if case.data in WIDE_RANGE:
+        return _host_drawer(case)
     batch = (case.batch,) if case.batch > 1 else ()
     shapes = (*batch, case.m, case.k), (*batch, case.k, case.n), (case.n,)
 
@@ -102,4 +117,6 @@ def reference_for(case: Case, operands: Operands) -> Reference:
         return FUSIONS[case.fusion].reference(*map(np.asarray, operands))
     a, b, *bias = map(np.asarray, operands)
     a, b = transposed_by(case.layout, a, b)
-    return Reference(a, b, BETA * bias[0].astype(np.float64), ALPHA) if bias else Reference(a, b)
+    if bias:
+        return Reference(a, b, BETA * bias[0].astype(np.float64), ALPHA)
+    return Reference(a, b, flushes_subnormals=not on_gpu())

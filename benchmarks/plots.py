@@ -29,6 +29,7 @@ _SUITES = {
     "fp8-step": "FP8 training steps",
     "ragged": "ragged_dot",
     "streaming": "element-wise, row sums",
+    tables.SCIENCE_SUITE: "science, over plain XLA",
     tables.MODELS_SUITE: "whole models, over plain XLA",
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.case import LAYOUTS, OURS, Case, Variant
 from benchmarks.operands import DISTRIBUTIONS
+from benchmarks.wide_range import WIDE_RANGE
 
 DEFAULT_SUITES = (
     *("f32", "square", "tf32", "layers", "decode", "split-k", "odd", "batched"),
@@ -36,15 +37,21 @@ def _ragged() -> list[Case]:
     return [Case("bf16", m, n, k, groups=groups) for groups, m, n, k in rows]
 
 
+def _f32_data() -> list[Case]:
+    main = "normal", "badly-scaled", "decaying", "gaussian-kernel", "slowly-decaying", "cholesky"
+    kinds = {4096: (*DISTRIBUTIONS, *WIDE_RANGE), 2048: main}
+    return [_cube("f32", size, data=data, peers=_CUBLAS) for size in kinds for data in kinds[size]]
+
+
 def _accuracy() -> list[Case]:
     variants = OURS, Variant("ours-3xtf32", dtype="3xtf32")
+    depths = 64, 256, 1024, 4096, 16384
     # Only a large result pays for the pass that splits the operands into f16 parts.
-    results = (256, ("xla", "cublas")), (2048, _CUBLAS)
+    results = (256, ("xla", "cublas"), (*depths, 2**17, 2**20)), (2048, _CUBLAS, depths)
     return [
         Case("f32", size, size, k, data=data, is_timed=False, variants=variants, peers=peers)
-        for (size, peers), data, k in itertools.product(
-            results, ("normal", "positive"), (64, 256, 1024, 4096, 16384)
-        )
+        for size, peers, own_depths in results
+        for data, k in itertools.product(("normal", "positive"), own_depths)
     ]
 
 
@@ -155,7 +162,7 @@ def suites(seed: int = 0) -> dict[str, list[Case]]:
             _cube("3xtf32", 4096, data=data, peers=_CUBLAS)
             for data in ("normal", "one-inf", "inf-rows", "nan-rows", "huge")
         ],
-        "f32-data": [_cube("f32", 4096, data=data, peers=_CUBLAS) for data in DISTRIBUTIONS],
+        "f32-data": _f32_data(),
         "accuracy": _accuracy(),
         "sizes": [
             _cube(dtype, size)

@@ -10,7 +10,7 @@ from rich.table import Table as RichTable
 
 from benchmarks.lines import Line, by_suite
 
-MODELS_SUITE, LOSS_SUITE = "models", "fp8-loss"
+MODELS_SUITE, LOSS_SUITE, SCIENCE_SUITE = "models", "fp8-loss", "science"
 _HEADLINE_CASES = [
     f"{dtype} {size}x{size}x{size} nn"
     for dtype, size in (("f32", 4096), ("f32", 8192), ("tf32", 4096), ("bf16", 4096))
@@ -101,12 +101,16 @@ def _plan(findings: dict[str, Any]) -> str:
     return " ".join(filter(None, (findings.get("kernel"), method, tile + split)))
 
 
+def _plans(findings: dict[str, Any]) -> str:
+    return " + ".join(dict.fromkeys(map(_plan, (findings, *findings.get("later_plans", ())))))
+
+
 def _speed_row(line: Line, name: str) -> dict[str, str]:
     own, rivals, ratios = line["contenders"][name], _rivals(line, name), ratios_of(line, name)
     is_memory = line["is_bound_by_memory"]
     row = {
         "case": line["case"] + ("" if name == "ours" else f", {name.removeprefix('ours-')}"),
-        "plan": " + ".join(dict.fromkeys(map(_plan, (own, *own.get("later_plans", ()))))),
+        "plan": _plans(own),
         "µs": _microseconds(own),
         "spread": _cell(own, "spread", "{:.0%}".format),
         "TFLOP/s": "" if is_memory else _cell(own, "tflop_per_s", "{:.1f}".format),
@@ -192,6 +196,21 @@ def _models_table(lines: Sequence[Line]) -> Table:
     return Table(MODELS_SUITE, list(map(_model_row, lines)), notes)
 
 
+def _science_row(line: Line) -> dict[str, str]:
+    ours, xla = (line["contenders"][name] for name in ("ours", "xla-plain"))
+    return {
+        "case": line["case"],
+        "plan": _plans(ours),
+        "µs": _microseconds(ours),
+        "spread": _cell(ours, "spread", "{:.0%}".format),
+        "error": _error(ours),
+        "XLA µs": _microseconds(xla),
+        "× XLA": _cell(ratios_of(line), "JAX", "{:.2f}".format),
+        "XLA error": _error(xla),
+        "results differ": _cell(line, "difference", "{:.1e}".format),
+    }
+
+
 def _loss_rows(line: Line) -> Iterator[dict[str, str]]:
     headings = {"first": "first step", "last": "last tenth", "held_out": "held out"}
     for name, findings in line["contenders"].items():
@@ -227,6 +246,8 @@ def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
             yield _models_table(own)
         elif suite == LOSS_SUITE:
             yield Table(suite, [row for line in own for row in _loss_rows(line)], [])
+        elif suite == SCIENCE_SUITE:
+            yield Table(suite, list(map(_science_row, own)), [])
         elif own[0]["is_timed"]:
             rows = [_speed_row(line, name) for line, name in _ours(own)]
             yield Table(suite, rows, list(_summaries(own)))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -31,6 +31,13 @@ def failures_noted_in(findings: dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         findings["failure"] = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
         sys.stderr.write("".join(traceback.format_tb(error.__traceback__, limit=-4)))
+
+
+def plans_in(records: Iterable[Any]) -> dict[str, Any]:
+    """What a line keeps of `explain`'s records."""
+    products = (x for x in records if x.kernel != "quantize")
+    first, *later = ({name: getattr(x, name) for name in _PLAN_FIELDS} for x in products)
+    return first | ({"later_plans": later} if later else {})
 
 
 @dataclasses.dataclass
@@ -99,9 +106,7 @@ class Trial:
             entry.contender.compile(self._operands)
         if entry.variant:
             records = nv.explain(our_product(self.case, entry.variant))(*self._operands)
-            products = (x for x in records if x.kernel != "quantize")
-            first, *later = ({name: getattr(x, name) for name in _PLAN_FIELDS} for x in products)
-            entry.findings |= first | ({"later_plans": later} if later else {})
+            entry.findings |= plans_in(records)
 
     def run_once(self, entry: Entry) -> None:
         """Gets the result, and enough of the speed to size the contender's loop."""

@@ -34,12 +34,8 @@ class _Running:
         return outputs
 
     def burst(self) -> timing.Burst:
-        calls = timing.trips_per_loop(1, timing.queued_seconds(self.advance), _BURST_SECONDS)
-
-        def queue_loop() -> Any:
-            return [self.advance() for _ in range(calls)][-1]
-
-        return lambda: timing.seconds_per_loop(queue_loop, jax.block_until_ready) / calls
+        seconds = timing.queued_seconds(self.advance)
+        return timing.queued_burst(self.advance, seconds, _BURST_SECONDS)
 
 
 def _accelerated(workload: Workload) -> Callable[..., Any]:

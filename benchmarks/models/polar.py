@@ -11,14 +11,15 @@ _SIZE, _TINY_SIZE = 4096, 16
 _ITERATIONS = 40
 
 
+def iterated(matrix: jax.Array, steps: int) -> jax.Array:
+    return lax.fori_loop(0, steps, lambda _, x: 1.5 * x - 0.5 * (x @ (x.T @ x)), matrix)
+
+
 def newton_schulz(tiny: bool) -> Workload:
     size = _TINY_SIZE if tiny else _SIZE
 
     def step(state: None, matrix: jax.Array) -> tuple[None, jax.Array]:
-        def iterate(_: int, x: jax.Array) -> jax.Array:
-            return 1.5 * x - 0.5 * (x @ (x.T @ x))
-
-        return state, lax.fori_loop(0, _ITERATIONS, iterate, matrix / jnp.linalg.norm(matrix))
+        return state, iterated(matrix / jnp.linalg.norm(matrix), _ITERATIONS)
 
     def draw(key: jax.Array) -> tuple[None, jax.Array]:
         return None, jax.random.normal(key, (size, size))

@@ -80,6 +80,18 @@ def queued_seconds(
     return seconds
 
 
+def queued_burst(call: Callable[[], Any], expected_seconds: float, burst_seconds: float) -> Burst:
+    """For a call that is long enough to hide its own dispatch."""
+    calls = trips_per_loop(1, expected_seconds, burst_seconds)
+
+    def queue_loop() -> Any:
+        for _ in range(calls):
+            result = call()
+        return result
+
+    return lambda: seconds_per_loop(queue_loop, jax.block_until_ready) / calls
+
+
 def compile_loop(
     fn: Callable[..., Any],
     sets_like: Sequence[Sequence[Any]],
@@ -123,6 +135,21 @@ def jax_burst(fn: Callable[..., Any], operand_sets: OperandSets, expected_second
     return compile_loop(fn, operand_sets, expected_seconds)(operand_sets)
 
 
+def _timing_of(samples: Sequence[float]) -> Timing:
+    median = statistics.median(samples)
+    return Timing(median, (max(samples) - min(samples)) / median)
+
+
+def time_sustained(burst: Burst, seconds: float) -> Timing:
+    """Runs with no pause for `seconds`, to reach the power limit, and then measures as long."""
+    for _ in range(2):
+        end = time.perf_counter() + seconds
+        samples = [burst()]
+        while time.perf_counter() < end:
+            samples.append(burst())
+    return _timing_of(samples)
+
+
 def time_interleaved(
     bursts: Mapping[Name, Burst], rounds: int = 5, pause_seconds: float = _PAUSE_SECONDS
 ) -> dict[Name, Timing]:
@@ -134,8 +161,4 @@ def time_interleaved(
         for name, burst in bursts.items():
             time.sleep(pause_seconds)
             samples[name].append(burst())
-    medians = {name: statistics.median(times) for name, times in samples.items()}
-    return {
-        name: Timing(median, (max(samples[name]) - min(samples[name])) / median)
-        for name, median in medians.items()
-    }
+    return {name: _timing_of(times) for name, times in samples.items()}

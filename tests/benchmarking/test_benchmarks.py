@@ -15,6 +15,7 @@ from benchmarks.case import LAYOUTS, Case
 from benchmarks.operands import DISTRIBUTIONS, drawer, reference_for
 from benchmarks.runner import Settings, run_cases
 from benchmarks.suites import DEFAULT_SUITES, suites
+from benchmarks.wide_range import WIDE_RANGE
 from jax_nuvec.measurement import timing
 from jax_nuvec.measurement.verification import Errors, Reference
 
@@ -221,6 +222,22 @@ def test_every_kind_of_data_is_within_tolerance(data):
     assert errors_of(Case("f32", 12, 10, 16, data=data, peers=()))["ours"].misplaced == 0
 
 
+@pytest.mark.parametrize("data", WIDE_RANGE)
+def test_plain_f32_is_within_tolerance_on_data_of_a_wide_range(data):
+    case = Case("f32", 4, 6, 1200, "nt", data=data)
+    a, b = operands = drawer(case)(0)
+    errors = reference_for(case, operands).errors
+    result = np.asarray(jnp.matmul(a, b.T, precision="highest"))
+    assert expectations.breach(case, errors(result), True) is None
+    assert expectations.breach(case, errors(2 * result), True)
+
+
+@pytest.mark.parametrize("data", ["decaying", "gaussian-kernel", "full-range"])
+def test_subnormal_values_reach_the_device(data):
+    a = np.asarray(drawer(Case("f32", 16, 1, 1200, data=data))(0)[0])
+    assert ((a != 0) & (abs(a) < np.finfo(np.float32).tiny)).any()
+
+
 def test_the_sample_has_the_first_and_the_last_row_and_matrix():
     a, b = np.ones((300, 200, 2), np.float32), np.ones((300, 2, 100), np.float32)
     reference = Reference(a, b)
@@ -238,8 +255,22 @@ def test_underflow_is_no_error():
     assert Reference(a, a).errors(a * a).worst <= 2**-11
 
 
+def test_terms_may_underflow_but_not_be_flushed():
+    a = np.full((1, 4096), 1.1 * 2.0**-72, np.float32)
+    errors = Reference(a, a.T).errors
+    assert errors((a * a).sum(1, keepdims=True)).worst == 0
+    assert errors(np.zeros((1, 1))).worst > 2**-18
+
+
+def test_a_deep_complex_reference_has_every_term():
+    a = np.full((1, 2**15 + 1), 1j, np.complex64)
+    errors = Reference(a, abs(a).T).errors
+    assert errors(a @ abs(a).T) == (0, 0, 0)
+    assert errors(a.conj() @ abs(a).T) == (2, 2, 0)
+
+
 def test_true_f32_is_held_to_its_promise():
-    case = Case("f32", 64, 64, 16384)
+    case = Case("f32", 64, 64, 2**20)
     assert expectations.breach(case, Errors(3e-7, 2**-19, 0), True) is None
     for errors in Errors(5e-7, 0, 0), Errors(0, 2**-17, 0), Errors(0, 0, 1):
         assert expectations.breach(case, errors, True)
@@ -288,6 +319,7 @@ def test_the_table_of_cases():
         (["--rounds", "0"], "must be a positive integer; got '0'"),
         (["--only", "[/f64]"], "has '[/f64]' in its name"),
         (["--output", "missing/lines.jsonl", *QUICK], "Cannot write to missing/lines.jsonl"),
+        (["science", "--only", "c128"], "has 'c128' in its name"),
         (["sweep", "64x64"], "three positive integers"),
         (["sweep", "64x64x64", "--tiles", "7x7x7"], "No tile is left"),
         (["report", "missing.jsonl"], "Cannot read missing.jsonl"),

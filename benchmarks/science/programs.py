@@ -1,0 +1,85 @@
+"""The jobs that are whole programs in plain JAX, run through `accelerate`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+import jax_nuvec as nv
+from benchmarks.case import DTYPES
+from benchmarks.models.polar import iterated
+from benchmarks.operands import Operands
+from benchmarks.science.job import Job
+
+_NEWTON_SCHULZ_STEPS = 10
+_RK4_STEPS, _TIME_STEP = 4, 0.1
+
+
+def _job(
+    name: str, fn: Callable[..., Any], draw: Callable[[jax.Array], Operands], precision: str
+) -> Job:
+    from_seed = jax.jit(lambda seed: draw(jax.random.key(seed, impl="rbg")))
+    return Job(name, from_seed, fn, nv.accelerate(fn), precision)
+
+
+def _muon(dtype: str, width: int, hidden: int) -> Job:
+    def update(*gradients: jax.Array) -> Any:
+        optimizer = optax.contrib.muon(1.0)
+        return optimizer.update(gradients, optimizer.init(gradients), gradients)[0]
+
+    def draw(key: jax.Array) -> Operands:
+        drawn = map(jax.random.normal, jax.random.split(key), ((width, width), (width, hidden)))
+        return tuple(x.astype(DTYPES[dtype]) for x in drawn)
+
+    return _job(f"muon {dtype} {width}x{width} and {width}x{hidden}", update, draw, "default")
+
+
+def _newton_schulz(size: int) -> Job:
+    def draw(key: jax.Array) -> Operands:
+        # The largest singular value is then about 0.8.
+        return (jax.random.normal(key, (size, size)) / (2.5 * math.sqrt(size)),)
+
+    steps = functools.partial(iterated, steps=_NEWTON_SCHULZ_STEPS)
+    return _job(f"newton-schulz f32 {size}", steps, draw, "highest")
+
+
+def evolved(density: jax.Array, hamiltonian: jax.Array, *jumps: jax.Array) -> jax.Array:
+    """The density matrix after some RK4 steps of the Lindblad master equation."""
+    drift = -1j * hamiltonian - 0.5 * sum(jump.conj().T @ jump for jump in jumps)
+
+    def slope(rho: jax.Array) -> jax.Array:
+        return drift @ rho + rho @ drift.conj().T + sum(x @ rho @ x.conj().T for x in jumps)
+
+    def step(rho: jax.Array, _: None) -> tuple[jax.Array, None]:
+        k1 = slope(rho)
+        k2 = slope(rho + _TIME_STEP / 2 * k1)
+        k3 = slope(rho + _TIME_STEP / 2 * k2)
+        k4 = slope(rho + _TIME_STEP * k3)
+        return rho + _TIME_STEP / 6 * (k1 + 2 * k2 + 2 * k3 + k4), None
+
+    return lax.scan(step, density, length=_RK4_STEPS)[0]
+
+
+def _lindblad(size: int) -> Job:
+    def draw(key: jax.Array) -> Operands:
+        # Each has a norm of about 2, so the steps are stable.
+        x, y, *jumps = jax.random.normal(key, (4, size, size), jnp.complex64) / math.sqrt(size)
+        state = x[0] / jnp.linalg.norm(x[0])
+        return jnp.outer(state, state.conj()), (y + y.conj().T) / 2, *jumps
+
+    return _job(f"lindblad c64 {size}", evolved, draw, "highest")
+
+
+def jobs(shrink: int) -> list[Job]:
+    dimension, width, hidden = (math.ceil(size / shrink) for size in (1024, 4096, 14336))
+    return [
+        _muon("f32", width, hidden),
+        _muon("bf16", width, hidden),
+        _newton_schulz(width),
+        _lindblad(dimension),
+    ]
