@@ -88,7 +88,9 @@ def assert_keeps_the_promise(actual, a, b):
 
 
 @every_way
-@pytest.mark.parametrize("k", [64, 1000, pytest.param(16_384, marks=slow_to_emulate)])
+@pytest.mark.parametrize(
+    "k", [64, 1000, *(pytest.param(k, marks=slow_to_emulate) for k in (16_384, 2**20))]
+)
 @pytest.mark.parametrize("shape_values", [np.positive, np.abs], ids=["normal", "positive"])
 def test_frobenius_error(multiply, rng, way, k, shape_values):
     a, b = map(shape_values, operands(rng, 128, 128, k))
@@ -97,12 +99,31 @@ def test_frobenius_error(multiply, rng, way, k, shape_values):
 
 
 @every_way
-def test_long_sums_whose_roundings_all_lean_one_way(multiply, way):
+@pytest.mark.parametrize("k", [16_384, pytest.param(2**20, marks=pytest.mark.gpu)])
+def test_long_sums_whose_roundings_all_lean_one_way(multiply, way, k):
     """Each row is a large term, then many that an f32 running sum would drop."""
     n = 128 if ON_GPU else 16
-    a = np.exp2(np.linspace(-34, -22, n, dtype=f32))[:, None] * np.ones((n, 16_384), f32)
+    a = np.exp2(np.linspace(-20 - np.log2(k), -22, n, dtype=f32))[:, None] * np.ones((n, k), f32)
     a[:, 0] = 1
-    b = np.linspace(1, 2, n, dtype=f32) * np.ones((16_384, n), f32)
+    b = np.linspace(1, 2, n, dtype=f32) * np.ones((k, n), f32)
+    assert_product(multiply(way, a, b), a, b)
+
+
+@every_way
+@pytest.mark.parametrize(
+    "k", [pytest.param(17_000, marks=slow_to_emulate), pytest.param(2**20, marks=pytest.mark.gpu)]
+)
+def test_long_sums_whose_low_parts_are_all_large(multiply, rng, way, k):
+    """The cross terms then add up, and the tensor cores truncate their sum too."""
+    a, b = (1 + 2.0**-11 * rng.uniform(0.9, 1, x).astype(f32) for x in ((64, k), (k, 64)))
+    assert_product(multiply(way, a, b), a, b, F32_SUM / 4)
+
+
+@pytest.mark.gpu
+@every_way
+def test_a_long_sum_that_is_badly_scaled(multiply, rng, way):
+    (a, b), exponents = map(abs, operands(rng, 64, 64, 2**20)), rng.integers(-30, 31, 2**20)
+    a, b = np.ldexp(a, exponents), np.ldexp(b, -exponents[:, None])
     assert_product(multiply(way, a, b), a, b)
 
 
@@ -176,7 +197,9 @@ def test_any_scaling(multiply, way, seed, a_exponent, result_exponent, spreads, 
     "test",
     [
         lambda multiply, rng: test_frobenius_error(multiply, rng, "tf32", 64, np.abs),
-        lambda multiply, _: test_long_sums_whose_roundings_all_lean_one_way(multiply, "tf32"),
+        lambda multiply, _: test_long_sums_whose_roundings_all_lean_one_way(
+            multiply, "tf32", 16_384
+        ),
         lambda multiply, rng: test_awkward_input(multiply, rng, "tf32", "nn", badly_scaled),
         lambda multiply, _: test_the_ends_of_the_range(multiply, "tf32"),
         lambda multiply, _: test_any_scaling.hypothesis.inner_test(
