@@ -18,9 +18,10 @@ from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.fp8.recipes import recipe_named
 from jax_nuvec.transforms.accelerate.fp8_choice import differentiates
 from jax_nuvec.transforms.accelerate.own_fp8 import dequantized_in
-from jax_nuvec.transforms.accelerate.replacing import replace_products
+from jax_nuvec.transforms.accelerate.replacing import named_for_policy, replace_products
 from jax_nuvec.transforms.accelerate.rules import Fp8, Rules
 from jax_nuvec.transforms.accelerate.state import call_with_state
+from jax_nuvec.transforms.accelerate.symmetry import symmetries_in
 from jax_nuvec.transforms.checkpointing import policy_for_accelerated
 from jax_nuvec.transforms.sites import Site, with_hoisted_names
 
@@ -35,8 +36,17 @@ class Accelerator(Rewriter):
     def equations(self, jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, Rewriter]]:
         from_fp8 = dequantized_in(jaxpr, self.rules.from_fp8)
         jaxpr = with_hoisted_names(jaxpr) if self.rules.fp8 else jaxpr
-        for eqn in replace_products(self.rules, jaxpr, from_fp8):
-            yield eqn, Accelerator(self.rules.inside(eqn, labels_of(eqn.invars, from_fp8)))
+        jaxpr = named_for_policy(self.rules, jaxpr) if self.rules.remat3_policy else jaxpr
+        found = symmetries_in(jaxpr, self.rules.known)
+        for eqn in replace_products(self.rules, jaxpr, from_fp8, found.products):
+            known = found.inside.get(tuple(eqn.outvars), ())
+            yield eqn, Accelerator(self.rules.inside(eqn, labels_of(eqn.invars, from_fp8), known))
+
+    def rewrite(self, jaxpr: Any) -> Any:
+        # What is known of the equation's other jaxprs must not key this one.
+        arguments = set(getattr(jaxpr, "jaxpr", jaxpr).invars)
+        own = tuple((var, term) for var, term in self.rules.known if var in arguments)
+        return Rewriter.rewrite(Accelerator(self.rules._replace(known=own)), jaxpr)
 
     def trace(self, fn: Callable[..., Any], *arrays: Any) -> ClosedJaxpr:
         closed, rules = jax.make_jaxpr(fn)(*arrays), self.rules

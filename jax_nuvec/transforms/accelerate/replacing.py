@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jax_nuvec.epilogue.translation import Translation, Untranslatable, sub_jaxpr
+from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.jaxprs.dataflow import labels_of
 from jax_nuvec.ops.base.precision import Precision
 from jax_nuvec.ops.base.settings import Options
@@ -60,7 +61,9 @@ def _precision_of(dot: JaxprEqn) -> Precision:
     return dot.params["precision"] or (lax.Precision.DEFAULT,) * 2
 
 
-def _replacement(options: Options, jaxpr: Jaxpr, graph: Graph, region: Region) -> list[JaxprEqn]:
+def _replacement(
+    options: Options, jaxpr: Jaxpr, graph: Graph, region: Region, symmetry: Symmetry | None
+) -> list[JaxprEqn]:
     """Raises `Untranslatable` if no product has the region's meaning and type."""
     dot, acc = graph.eqns[region.members[0]], region.acc
     (result,) = graph.eqns[region.members[-1]].outvars
@@ -73,6 +76,7 @@ def _replacement(options: Options, jaxpr: Jaxpr, graph: Graph, region: Region) -
         result.aval.weak_type,
         unfused_dtype=acc.aval.dtype,
         is_optional=True,
+        symmetry=symmetry,
     )
     inputs, saves = graph.inputs_of(region.epilogue, acc), region.first_reader is not None
 
@@ -113,7 +117,9 @@ def _stand_ins(graph: Graph, region: Region, eqns: list[JaxprEqn]) -> dict[int, 
     return stand_ins | {place: eqns + stand_ins.get(place, [graph.eqns[place]])}
 
 
-def _take(options: Options, jaxpr: Jaxpr, graph: Graph, index: int) -> dict[int, list[JaxprEqn]]:
+def _take(
+    options: Options, jaxpr: Jaxpr, graph: Graph, index: int, symmetry: Symmetry | None
+) -> dict[int, list[JaxprEqn]]:
     """What stands in for each equation that the product at this place concerns."""
     dot = graph.eqns[index]
     if (reason := why_left(dot)) is None:
@@ -122,7 +128,8 @@ def _take(options: Options, jaxpr: Jaxpr, graph: Graph, index: int) -> dict[int,
                 return {index: _ragged_replacement(options, dot)}
         for region in [] if is_ragged(dot) else graph.regions(index):
             with contextlib.suppress(Untranslatable):
-                return _stand_ins(graph, region, _replacement(options, jaxpr, graph, region))
+                eqns = _replacement(options, jaxpr, graph, region, symmetry)
+                return _stand_ins(graph, region, eqns)
         reason = _NO_SUCH_TYPE
     return {index: mark_as_left(dot, reason, options)}
 
@@ -145,7 +152,7 @@ def _noting(eqn: JaxprEqn, notes: Sequence[str]) -> JaxprEqn:
     return eqn.replace(params={"product": replace(product, options=product.options.noting(*notes))})
 
 
-def _named_for_policy(rules: Rules, jaxpr: Jaxpr) -> Jaxpr:
+def named_for_policy(rules: Rules, jaxpr: Jaxpr) -> Jaxpr:
     eqns: list[JaxprEqn] = []
     for eqn in jaxpr.eqns:
         if eqn.primitive is lax.dot_general_p and needs_name(rules.remat3_policy, eqn):
@@ -160,11 +167,9 @@ def _named_for_policy(rules: Rules, jaxpr: Jaxpr) -> Jaxpr:
 
 
 def replace_products(
-    rules: Rules, jaxpr: Jaxpr, from_fp8: Mapping[Var, bool]
+    rules: Rules, jaxpr: Jaxpr, from_fp8: Mapping[Var, bool], symmetries: Mapping[int, Symmetry]
 ) -> Sequence[JaxprEqn]:
     """The jaxpr's new equations. Those of the jaxprs inside them are not looked at."""
-    if rules.remat3_policy:
-        jaxpr = _named_for_policy(rules, jaxpr)
     stand_ins: dict[int, list[JaxprEqn]] = {}
     options: dict[int, Options] = {}
     recipes: dict[int, Recipe] = {}
@@ -192,6 +197,6 @@ def replace_products(
             else:
                 stand_ins |= _stand_ins(graph, region, eqns)
         if index not in stand_ins:
-            stand_ins |= _take(options[index], jaxpr, graph, index)
+            stand_ins |= _take(options[index], jaxpr, graph, index, symmetries.get(index))
     eqns = [new for i, eqn in enumerate(jaxpr.eqns) for new in stand_ins.get(i, [eqn])]
     return _without_unread_views(eqns, jaxpr.outvars)

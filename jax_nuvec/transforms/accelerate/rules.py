@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax_nuvec.jaxprs.rewriting import parameters_of
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.transforms.accelerate.symmetry import Known
 from jax_nuvec.transforms.sites import Site
 
 Fp8 = str | Callable[[Record], str | None] | None
@@ -26,10 +27,12 @@ class Rules(NamedTuple):
     """For each operand of the equation that holds the jaxpr, whether it is dequantised FP8."""
     remat3_policy: Callable[..., Any] | None = None
     """That of the checkpoint around the jaxpr, under `jax_remat3`."""
+    known: Known = ()
+    """The jaxpr's arguments in index notation, if a product's symmetry may depend on them."""
 
-    def inside(self, eqn: Any, from_fp8: tuple[bool | None, ...]) -> "Rules":
+    def inside(self, eqn: Any, from_fp8: tuple[bool | None, ...], known: Known) -> "Rules":
         """For the jaxprs that an equation holds."""
-        rules = self._replace(from_fp8=from_fp8)
+        rules = self._replace(from_fp8=from_fp8, known=known)
         if "policy" in (params := parameters_of(eqn)):
             rules = rules._replace(remat3_policy=None if params is eqn.params else params["policy"])
         if self.fp8 is None:
