@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Var, no_effects
 
 from jax_nuvec.epilogue.translation import FLOATS
@@ -20,6 +21,11 @@ _KNOWN_PARAMS = {
     "preferred_element_type",
     "out_sharding",
 }
+_COMPLEX_TYPES = {
+    ("complex64", "complex64", "complex64"),
+    ("float32", "complex64", "complex64"),
+    ("complex64", "float32", "complex64"),
+}
 
 
 def is_lax_product(eqn: Any) -> bool:
@@ -28,6 +34,10 @@ def is_lax_product(eqn: Any) -> bool:
 
 def is_ragged(eqn: Any) -> bool:
     return _RAGGED_NUMBERS in eqn.params
+
+
+def is_complex(eqn: Any) -> bool:
+    return any(x.aval.dtype.kind == "c" for x in (*eqn.invars, *eqn.outvars))
 
 
 def ragged_form(eqn: Any) -> Form | None:
@@ -43,10 +53,14 @@ def why_left(eqn: Any, *, may_mix: bool = False) -> str | None:
     if is_ragged(eqn) and ragged_form(eqn) is None:
         return "no kernel has this form of ragged_dot_general"
     a, b, result = (x.aval.dtype for x in (*eqn.invars[:2], *eqn.outvars))
-    if others := [dtype for dtype in (a, b, result) if dtype not in FLOATS]:
+    taken = FLOATS if is_ragged(eqn) else (*FLOATS, np.complex64)
+    if others := [dtype for dtype in (a, b, result) if dtype not in taken]:
         return f"no kernel takes {others[0]}"
+    if is_complex(eqn):
+        if (a.name, b.name, result.name) not in _COMPLEX_TYPES:
+            return f"no kernel gives {result} from {a} and {b}"
     # A cast before the product would be kept for a backward pass, where XLA's is not.
-    if a != b and not may_mix:
+    elif a != b and not may_mix:
         return f"its operands are {a} and {b}"
     if given := [x for x in eqn.params if x not in _KNOWN_PARAMS and eqn.params[x] is not None]:
         return f"no kernel takes {given[0]}"

@@ -42,6 +42,10 @@ def is_complex(aval: Any) -> bool:
     return getattr(getattr(aval, "dtype", None), "kind", None) == "c"
 
 
+def is_real(term: Term) -> bool:
+    return all(REAL in factor.source.symmetries for factor in term)
+
+
 def long_axes(aval: Any) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(getattr(aval, "shape", ())) if size != 1)
 

@@ -78,6 +78,8 @@ def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
         return "an inner accelerate has taken it"
     if is_our_product(eqn):
         return "it is a call of jax_nuvec's own, which fp8.matmul would replace"
+    if lax_products.is_complex(eqn):
+        return "complex products have no FP8 form"
     if _states_precision(rules, eqn):
         return "it states its precision"
     return lax_products.why_left(eqn, may_mix=True)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
@@ -78,6 +79,17 @@ class Graph:
             labels = tuple(labels[order.index(axis)] for axis in range(len(order)))
             (atom,) = self.eqns[index].invars
         return atom, labels
+
+    def _as_real(self, atom: Any, labels: Labels) -> tuple[Any, Labels] | None:
+        """The f32 array of which an operand is a complex copy."""
+        while (index := self._writer_of(atom)) is not None and self._name(index) == "conj":
+            atom, labels = self._untransposed(self.eqns[index].invars[0], labels)
+        if index is None or self._name(index) != "convert_element_type":
+            return None
+        cast = self.eqns[index]
+        is_copy = (cast.invars[0].aval.dtype, atom.aval.dtype) == (np.float32, np.complex64)
+        is_plain = is_copy and cast.params["sharding"] is None
+        return self._untransposed(cast.invars[0], labels) if is_plain else None
 
     def _is_element_wise(self, index: int, acc: Any) -> bool:
         # A checkpoint's policy must go on seeing its own equations.
@@ -208,13 +220,19 @@ class Graph:
         ]
 
     def bare_region(self, index: int) -> Region:
-        """The dot at this place, with the transposes around it."""
+        """The dot at this place, with the transposes around it and a cast to complex before it."""
         dot = self.eqns[index]
         a, b = dot.invars
         numbers = dot.params["dimension_numbers"]
         labels = Contraction.from_dimension_numbers(a.aval.ndim, b.aval.ndim, numbers)
         a, a_labels = self._untransposed(a, labels.a)
         b, b_labels = self._untransposed(b, labels.b)
+        # One operand stays complex, as the result is.
+        if a.aval.dtype == b.aval.dtype:
+            if real := self._as_real(a, a_labels):
+                a, a_labels = real
+            elif real := self._as_real(b, b_labels):
+                b, b_labels = real
         members, acc, order = [index], dot.outvars[0], labels.result
         while list(map(self._name, self._readers[acc])) == ["transpose"]:
             members += self._readers[acc]
@@ -227,6 +245,9 @@ class Graph:
         """Of the dot at this place, largest first. The last has no epilogue."""
         plain = self.bare_region(index)
         members, acc = plain.members, plain.acc
+        if acc.aval.dtype not in FLOATS:
+            yield plain
+            return
         for chain in reversed(list(self._chains(acc))):
             epilogue = self._with_feeders(chain, acc)
             if self._saves_traffic(chain, epilogue, acc):

@@ -35,7 +35,7 @@ from jax_nuvec.transforms.lax_products import (
 )
 
 _NO_SUCH_TYPE = "no product of ours has its type"
-_COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p
+_COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.conj_p
 
 
 def _equations_of(

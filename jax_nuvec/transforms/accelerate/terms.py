@@ -20,6 +20,8 @@ from jax_nuvec.transforms.accelerate.factors import REAL, Factor, Source, Swap, 
 _MOST_FACTORS = 8
 _IDENTITIES = {"copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"}
 _COMMUTATIVE = {"add", "add_any", "mul", "max", "min", "eq", "ne", "and", "or", "xor"}
+# `complex(x, imag(z))`, as a function of x and z.
+_WITH_IMAG_OF = "with_imag_of"
 # f(conj(z)) is conj(f(z)). That fails on a branch cut, as of `sqrt` and `log`.
 _COMMUTE_WITH_CONJ = {
     *("add", "add_any", "sub", "mul", "div", "neg", "square", "integer_pow", "sign", "abs", "real"),
@@ -30,7 +32,7 @@ _ELEMENT_WISE = {
     *_COMMUTATIVE,
     *_COMMUTE_WITH_CONJ,
     *("sqrt", "rsqrt", "cbrt", "pow", "log", "log1p", "erf", "erfc", "erf_inv", "lgamma"),
-    *("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "imag", "complex"),
+    *("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"),
     *("floor", "ceil", "round", "rem", "clamp", "reduce_precision"),
     *("lt", "le", "gt", "ge", "not", "is_finite"),
 }
@@ -68,12 +70,16 @@ def contraction_of(dot: Any) -> Contraction:
 
 
 class Terms:
+    """By variable. One that has not been given a term is an array of which nothing is known."""
+
     def __init__(self, given: Mapping[Var, Term]) -> None:
         self._terms = dict(given)
         taken = (factor.source.number for term in given.values() for factor in term)
         self.numbers = itertools.count(max(taken, default=-1) + 1)
         # The same operation on the same operands gives the same source.
         self._sources: dict[Hashable, Source] = {}
+        # For the real or imaginary part of an array, which part it is, and the array.
+        self._parts: dict[Source, tuple[str, Term]] = {}
 
     def __getitem__(self, atom: Any) -> Term:
         if not isinstance(atom, Var):
@@ -106,8 +112,8 @@ class Terms:
         key = name, details, aval.dtype, *(factors.reindexed(x, places) for x in operands)
         key += tuple(map(places.get, axes))
         if key not in self._sources:
-            commutes = name in _COMMUTE_WITH_CONJ
-            is_real = all(REAL in x.source.symmetries for term in operands for x in term)
+            commutes = name in _COMMUTE_WITH_CONJ or name == _WITH_IMAG_OF
+            is_real = all(map(factors.is_real, operands))
             may_conjugate = commutes and (factors.is_complex(aval) or not is_real)
             symmetries = [
                 swap
@@ -152,7 +158,7 @@ class Terms:
             pairs = zip(factors.long_axes(old), factors.long_axes(aval), strict=True)
             return factors.reindexed(term, dict(pairs))
         key = name, term, old.shape, *params.items()
-        return self._leaf(key, factors.long_axes(aval), is_real=not factors.is_complex(aval))
+        return self._leaf(key, factors.long_axes(aval), is_real=factors.is_real(term))
 
     def _of_element_wise(self, eqn: Any) -> Term:
         name, aval = eqn.primitive.name, eqn.outvars[0].aval
@@ -170,10 +176,38 @@ class Terms:
             return operands[0] + self._applied("div", "reciprocal", operands[1:], aval)
         return operands[0] + (self._scalar(-1, aval) if name == "neg" else operands[1])
 
+    def _of_part(self, eqn: Any) -> Term:
+        name, whole = eqn.primitive.name, self[eqn.invars[0]]
+        (part,) = self._applied(name, (), [whole], eqn.outvars[0].aval)
+        places = {index: place for place, index in enumerate(part.indices)}
+        self._parts[part.source] = name, factors.reindexed(whole, places)
+        return (part,)
+
+    def _with_part(self, name: str, term: Term) -> Term:
+        """A complex term whose part of this name is `term`. Empty if none is known."""
+        for place, factor in enumerate(term):
+            part, whole = self._parts.get(factor.source, (None, ()))
+            if part == name:
+                return term[:place] + factors.reindexed(whole, factor.indices) + term[place + 1 :]
+        return ()
+
+    def _of_complex(self, eqn: Any) -> Term:
+        """From JAX 0.12 on, arithmetic between real and complex arrays works on the two parts."""
+        real, imag = (self[x] for x in eqn.invars)
+        if not (whole := self._with_part("imag", imag)):
+            return self._of_element_wise(eqn)
+        if whole == self._with_part("real", real) and len(whole) <= _MOST_FACTORS:
+            return whole
+        return self._applied(_WITH_IMAG_OF, (), [real, whole], eqn.outvars[0].aval)
+
     def follow(self, eqn: Any) -> None:
         """The results of an equation that is not understood are equal to nothing else."""
         name, term = eqn.primitive.name, None
-        if name in _ELEMENT_WISE:
+        if name in ("real", "imag"):
+            term = self._of_part(eqn)
+        elif name == "complex":
+            term = self._of_complex(eqn)
+        elif name in _ELEMENT_WISE:
             term = self._of_element_wise(eqn)
         elif name in ("transpose", "broadcast_in_dim", "squeeze", "reshape", "slice"):
             term = self._of_view(eqn)

@@ -174,6 +174,8 @@ COMPLEX = {
     "parts": ("SS-", lambda z, x: [squared(f(herm(z))) for f in (jnp.real, jnp.abs, jnp.imag)]),
     "shifted": ("H-", lambda z, x: [squared(herm(z) + c * jnp.eye(4)) for c in (1, 1j)]),
     "real and Hermitian": ("H", lambda z, x: squared(herm(z) * sym(x))),
+    "coefficients": ("H", lambda z, x: x.astype(c64)[0, 1] * (h := herm(z)) @ h),
+    "unlike parts": ("-", lambda z, x: lax.complex(2 * z.real, 3 * z.imag) @ z.conj().T),
     "of two parts": ("S", lambda z, x: squared(lax.complex(sym(x), sym(x * x)))),
     "carry": (
         "H-",
@@ -232,6 +234,8 @@ STEPS = (
     lambda xp, a, b: a + xp.eye(3),
     lambda xp, a, b: abs(a) + 0j,
     lambda xp, a, b: a.imag + 0j,
+    lambda xp, a, b: b.real - a,
+    lambda xp, a, b: a.real + 1j * b.imag if xp is np else lax.complex(a.real, b.imag),
     lambda xp, a, b: xp.tanh(a),
     lambda xp, a, b: xp.floor(a.real + 0.3) + b,
     lambda xp, a, b: xp.where(a.real > 0.1, b, 0),
@@ -275,7 +279,7 @@ def _run(program, how, name, *values):
     return tuple(values[-2:])
 
 
-@settings(max_examples=40)
+@settings(max_examples=100)
 @given(_programs(_programs(None)), st.sampled_from([lambda a: a, sym, herm]))
 def test_every_claim_is_true(program, start):
     rng, results = np.random.default_rng(0), []
