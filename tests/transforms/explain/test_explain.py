@@ -39,7 +39,6 @@ def test_a_record_of_true_f32():
     ("a", "b", "reason"),
     [
         (like(5, 7, dtype=np.int32), like(7, 4, dtype=np.int32), "int32"),
-        (like(5, 7, dtype=np.complex64), like(7, 4), "complex64"),
         (like(5, 0), like(0, 4), "nothing to multiply"),
     ],
 )

@@ -48,12 +48,13 @@ def test_products_outside_accelerate_are_listed():
 @pytest.mark.parametrize("outer", [jax.grad, jax.hessian, lambda f: jax.vmap(jax.grad(f))])
 def test_each_product_left_by_accelerate_is_listed_once_with_its_real_shape(outer):
     def fn(x):
-        return jnp.abs((1j * x) @ (1j * x).mT).sum()
+        return jnp.abs(x @ x.mT).sum()
 
-    x = like(3, 4, 5)
-    records = nv.explain(outer(nv.accelerate(fn)))(x)
-    assert len(records) == count_dots(outer(fn), x)
-    assert {x.reason for x in records} == {"no kernel takes complex64"}
+    x = like(3, 4, 5, dtype=np.float64)
+    with jax.enable_x64(True):
+        records = nv.explain(outer(nv.accelerate(fn)))(x)
+        assert len(records) == count_dots(outer(fn), x)
+    assert {x.reason for x in records} == {"no kernel takes float64"}
     assert all(x.batch * x.m * x.n * x.k % 240 == 0 for x in records)
 
 
@@ -257,7 +258,7 @@ def test_a_widened_scale_or_a_narrowing_has_none():
 
 
 FP8 = like(256, 256, dtype=jnp.float8_e4m3fn)
-COMPLEX = like(64, 64, dtype=np.complex64)
+INTEGERS = like(64, 64, dtype=np.int32)
 
 
 def ragged(x):
@@ -271,11 +272,11 @@ def scaled(x, scale=1.0, **more):
 @pytest.mark.parametrize(
     ("options", "fn", "operand"),
     [
-        ({"batch_invariant": True}, lambda x: nv.matmul(x, x), COMPLEX),
-        ({"batch_invariant": True}, nv.accelerate(lambda x: x @ x), COMPLEX),
+        ({"batch_invariant": True}, lambda x: nv.matmul(x, x), INTEGERS),
+        ({"batch_invariant": True}, nv.accelerate(lambda x: x @ x), INTEGERS),
         ({"batch_invariant": True}, lambda x: x @ x, SQUARE),
-        ({"batch_invariant": True}, nv.row_sum, COMPLEX),
-        ({"tile": (64, 64, 32)}, lambda x: nv.matmul(x, x), COMPLEX),
+        ({"batch_invariant": True}, nv.row_sum, INTEGERS),
+        ({"tile": (64, 64, 32)}, lambda x: nv.matmul(x, x), INTEGERS),
         ({"tile": (64, 64, 32)}, scaled, FP8),
         ({"split_k": 4}, ragged, SQUARE),
         ({"split_k": 4}, lambda x: nv.matmul(x, x), SQUARE),
@@ -322,7 +323,7 @@ def test_batch_invariance_on_a_gpu_without_kernels_warns(monkeypatch, fn):
 def deep_model(x, small, large):
     for _ in range(100):
         x = nv.linear(x, small, activation=jax.nn.gelu) @ small
-    return nv.fp8.matmul(x, large), nv.matmul(x.astype(np.complex64), large)
+    return nv.fp8.matmul(x, large), nv.matmul(x.astype(np.int32), large.astype(np.int32))
 
 
 @pytest.fixture
