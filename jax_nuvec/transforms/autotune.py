@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_nuvec.epilogue.evaluation import widened
 from jax_nuvec.gemm import tunings
 from jax_nuvec.gemm.cost import estimate
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import shortlist
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem
+from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, Symmetry
 from jax_nuvec.measurement import timing
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.base.records import Task
@@ -43,29 +44,46 @@ def _buffer_like(problem: Problem, matrix: Matrix) -> jax.ShapeDtypeStruct:
     )
 
 
-def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -> jax.Array:
-    """In f32, with size 1 along the axes that share it. Buffers are dense in some axis order."""
+def _layout(problem: Problem, matrix: Matrix) -> tuple[list[int], list[int]]:
+    """Its sizes, with 1 along the axes that share it, and the axis order in which it is dense."""
     strides = *matrix.batch_strides, matrix.row_stride, matrix.column_stride
     sizes = [
         n if stride else 1
         for n, stride in zip((*problem.batch, matrix.rows, matrix.columns), strides, strict=True)
     ]
-    order = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+    return sizes, sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+
+
+def _as_batch_of_matrices(buffer: jax.Array, problem: Problem, matrix: Matrix) -> jax.Array:
+    """In f32 or complex64."""
+    sizes, order = _layout(problem, matrix)
     stored = buffer.reshape([sizes[axis] for axis in order])
-    return stored.transpose([order.index(axis) for axis in range(len(sizes))]).astype(jnp.float32)
+    values = stored.transpose([order.index(axis) for axis in range(len(sizes))])
+    return (values.conj() if matrix.conjugated else values).astype(widened(buffer.dtype))
+
+
+def _as_buffer(values: jax.Array, problem: Problem, matrix: Matrix) -> jax.Array:
+    sizes, order = _layout(problem, matrix)
+    stored = jnp.broadcast_to(values.conj() if matrix.conjugated else values, sizes)
+    return stored.transpose(order).ravel().astype(JAX_DTYPES[matrix.dtype])
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
 def is_right(task: Task, results: Sequence[jax.Array], operands: Sequence[jax.Array]) -> jax.Array:
     """Compares every element with XLA's f32 product, allowing for the errors of both."""
     problem = task.problem
-    a, *others = map(_as_batch_of_matrices, operands, itertools.repeat(problem), problem.operands)
+    a, *others = (_as_batch_of_matrices(operands[x.buffer], problem, x) for x in problem.operands)
     weights, inputs = others[: len(problem.weights)], others[len(problem.weights) :]
     tolerance = 2.0**-10 if problem.accuracy is Accuracy.TF32 else 2.0**-16
-    multiply = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+    def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+        with jax.numpy_dtype_promotion("standard"):
+            product = jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
+        return product.astype(jnp.complex64) if problem.result.is_complex else product.real
+
     # An epilogue may jump, or leave its domain, between two accumulators that are both right.
     accumulators = [
-        [multiply(a, b.mT) + side * tolerance * multiply(abs(a), abs(b).mT) for side in (-1, 0, 1)]
+        [multiply(a, b) + side * tolerance * multiply(abs(a), abs(b)) for side in (-1, 0, 1)]
         for b in weights
     ]
     values = [task.epilogue.apply(*totals, *inputs) for totals in itertools.product(*accumulators)]
@@ -75,6 +93,11 @@ def is_right(task: Task, results: Sequence[jax.Array], operands: Sequence[jax.Ar
 
     def is_among(result: jax.Array, right: Sequence[jax.Array]) -> jax.Array:
         actual = _as_batch_of_matrices(result, problem, problem.result)
+        if problem.result.is_complex:
+            middle = right[len(right) // 2]
+            radius = functools.reduce(jnp.maximum, (abs(x - middle) for x in right))
+            is_near = abs(actual - middle) <= radius + 2.0**-18 * (abs(middle) + terms)
+            return jnp.all(is_near | ~jnp.isfinite(radius))
         low, high = (functools.reduce(x, right) for x in (jnp.minimum, jnp.maximum))
         largest = jnp.maximum(abs(low), abs(high))
         slack = float(rounding.eps) * jnp.maximum(largest, float(rounding.tiny))
@@ -87,7 +110,18 @@ def is_right(task: Task, results: Sequence[jax.Array], operands: Sequence[jax.Ar
 
 @functools.partial(jax.jit, static_argnums=1)
 def _draw(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape).astype(like.dtype)
+    key = jax.random.key(seed, impl="rbg")
+    return jax.random.normal(key, like.shape, widened(like.dtype)).astype(like.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _draw_factors(seed: int, problem: Problem) -> list[jax.Array]:
+    """An `a` and a `b` of the same values, or conjugates, so that the product has its symmetry."""
+    a, b = problem.a, problem.b
+    shape = tuple(map(min, _layout(problem, a)[0], _layout(problem, b)[0]))
+    values = _draw(seed, jax.ShapeDtypeStruct(shape, JAX_DTYPES[(b if a.is_complex else a).dtype]))
+    others = values.conj() if problem.symmetry is Symmetry.HERMITIAN else values
+    return [_as_buffer(values, problem, a), _as_buffer(others, problem, b)]
 
 
 class CompiledPlan(NamedTuple):
@@ -112,7 +146,9 @@ class Bench:
 
     def draw_set(self, index: int) -> list[jax.Array]:
         first_seed = index * len(self.operands)
-        return [_draw(seed, like) for seed, like in enumerate(self.operands, first_seed)]
+        factors = _draw_factors(first_seed, self.task.problem) if self.task.problem.symmetry else []
+        others = list(enumerate(self.operands, first_seed))[len(factors) :]
+        return [*factors, *(_draw(seed, like) for seed, like in others)]
 
     def compile(self, plan: Plan, expected_seconds: float, burst_seconds: float) -> CompiledPlan:
         @jax.jit

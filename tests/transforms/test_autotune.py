@@ -18,6 +18,7 @@ from jax_nuvec.gemm import tunings
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.plan import Choice
 from jax_nuvec.gemm.planner import choose_plan
+from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.measurement import timing
@@ -102,6 +103,40 @@ def test_right_results_of_any_epilogue_pass(monkeypatch, activation):
     favour_the_last_candidate(monkeypatch)
     (record,) = nv.autotune(nv.linear)(*OPERANDS, like(136), activation=activation)
     assert record.tuned
+
+
+Z, X = like(40, 24, dtype=jnp.complex64), like(40, 24)
+
+
+def scaled_squares(x, scales):
+    return scales * (a := x + x.mT) @ a
+
+
+def real_gradient(x, z):
+    return jax.grad(lambda x: (nv.matmul(x, z.T) * z[:, :1]).real.sum())(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "operands", "symmetry"),
+    [
+        (nv.accelerate(lambda x: x.T @ x), [X], Symmetry.SYMMETRIC),
+        (nv.accelerate(scaled_squares), [like(3, 24, 24), like(3, 1, 1)], Symmetry.SYMMETRIC),
+        (nv.accelerate(lambda z: z.conj().T @ z), [Z], Symmetry.HERMITIAN),
+        (nv.accelerate(lambda z: 2 * z @ z.conj().T), [Z], Symmetry.HERMITIAN),
+        (nv.accelerate(lambda x, z: x @ z.conj().T), [X, Z], None),
+        (real_gradient, [X, Z], None),
+        (lambda z, w: nv.gemm(z.T, w, alpha=1 + 1j), [Z, Z], None),
+    ],
+)
+def test_the_check_of_symmetric_and_complex_products(fn, operands, symmetry):
+    (record,) = nv.explain(fn)(*operands)
+    task, plan = record._task, choose_plan(*record._task[:3])
+    assert task.problem.symmetry is symmetry
+    bench = tuning.Bench(task, plan, 1)
+    buffers = bench.draw_set(0)
+    (result,) = jax.jit(lambda *x: lowering.run_plan(plan, task.device, x, bench.results))(*buffers)
+    assert tuning.is_right(task, [result], buffers)
+    assert not tuning.is_right(task, [result.at[5].add(1)], buffers)
 
 
 @runs_kernels
