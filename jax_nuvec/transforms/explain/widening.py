@@ -26,13 +26,14 @@ def _widening_of(eqn: Any, operands: Sequence[Widening | None]) -> Widening | No
         source, result = eqn.invars[0].aval, eqn.outvars[0].aval
         is_wider = source.dtype != result.dtype and source.dtype.itemsize <= result.dtype.itemsize
         is_array = isinstance(result.size, int) and result.size > 1
-        if is_wider and is_array and jnp.issubdtype(result.dtype, jnp.floating):
+        if is_wider and is_array and jnp.issubdtype(result.dtype, jnp.inexact):
             return Widening(source.dtype, result.dtype, result.size)
         return operands[0] if operands and source.dtype == result.dtype else None
-    if eqn.primitive is lax.mul_p:
+    if eqn.primitive is lax.mul_p and eqn.outvars[0].aval.dtype.kind != "c":
         # As in a dequantisation, where the other factor is a scale.
         return next((x for x in operands if x and x.size >= eqn.outvars[0].aval.size), None)
-    return operands[0] if operands and eqn.primitive.name in {*MOVES, "nuvec_rounded"} else None
+    is_move = eqn.primitive.name in {*MOVES, "conj", "nuvec_rounded"}
+    return operands[0] if operands and is_move else None
 
 
 widenings_in = Dataflow(_widening_of)

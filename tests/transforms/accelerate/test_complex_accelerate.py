@@ -71,4 +71,13 @@ def test_fp8_never_applies():
     ours = nv.accelerate(lambda x, z: x.astype(c64) @ z, fp8=lambda _: "tensor")
     (record,) = nv.explain(ours)(like(64, 64, dtype=f32), like(64, 64, dtype=c64))
     assert record.notes[-1:] == ("not FP8, since complex products have no FP8 form",)
-    assert not any("widens" in note for note in record.notes)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_explain_notes_only_a_cast_that_stays():
+    def product(x, z, matmul=jnp.matmul):
+        return matmul(x.astype(c64), z)
+
+    for fn, expected in (nv.accelerate(product), 0), (lambda *xs: product(*xs, nv.matmul), 1):
+        (record,) = nv.explain(fn)(like(64, 64), like(64, 64, dtype=c64))
+        assert sum("widens a from float32 to complex64" in x for x in record.notes) == expected

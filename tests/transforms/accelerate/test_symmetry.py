@@ -344,6 +344,12 @@ def test_muon_update(rng):
     np.testing.assert_allclose(actual, jax.jit(muon_update)(gradients), atol=1e-4)
 
 
+@pytest.mark.usefixtures("hopper")
+def test_explain_notes_muons_symmetric_products():
+    records = nv.explain(nv.accelerate(muon_update))(like(1024, 2048))
+    assert [any(x.startswith("symmetric") for x in r.notes) for r in records] == [True, True, False]
+
+
 def step_loss(x, c):
     a = x @ x.T / 8
     return jnp.sin((c * a @ a + a) @ x).sum()
