@@ -258,7 +258,6 @@ def test_a_widened_scale_or_a_narrowing_has_none():
 
 
 FP8 = like(256, 256, dtype=jnp.float8_e4m3fn)
-INTEGERS = like(64, 64, dtype=np.int32)
 
 
 def ragged(x):
@@ -272,11 +271,11 @@ def scaled(x, scale=1.0, **more):
 @pytest.mark.parametrize(
     ("options", "fn", "operand"),
     [
-        ({"batch_invariant": True}, lambda x: nv.matmul(x, x), INTEGERS),
-        ({"batch_invariant": True}, nv.accelerate(lambda x: x @ x), INTEGERS),
+        ({"batch_invariant": True}, lambda x: nv.matmul(x, x), FP8),
+        ({"batch_invariant": True}, nv.accelerate(lambda x: x @ x), FP8),
         ({"batch_invariant": True}, lambda x: x @ x, SQUARE),
-        ({"batch_invariant": True}, nv.row_sum, INTEGERS),
-        ({"tile": (64, 64, 32)}, lambda x: nv.matmul(x, x), INTEGERS),
+        ({"batch_invariant": True}, nv.row_sum, FP8),
+        ({"tile": (64, 64, 32)}, lambda x: nv.matmul(x, x), FP8),
         ({"tile": (64, 64, 32)}, scaled, FP8),
         ({"split_k": 4}, ragged, SQUARE),
         ({"split_k": 4}, lambda x: nv.matmul(x, x), SQUARE),
