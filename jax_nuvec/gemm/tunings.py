@@ -66,7 +66,8 @@ def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
     matrices = map(described, (problem.a, problem.b, problem.result, *problem.inputs))
     is_saving = len(problem.outputs) > 1
     traits = {"gated": problem.gate, "saving": is_saving, "invariant": batch_invariant}
-    traits |= {"symmetric": problem.symmetry, "one-array": problem.a.buffer == problem.b.buffer}
+    if problem.symmetry:
+        traits |= {"symmetric": True, "one-array": problem.a.buffer == problem.b.buffer}
     return " ".join([sizes, *matrices, problem.accuracy.value, *filter(traits.get, traits)])
 
 

@@ -93,7 +93,7 @@ def assert_keeps_the_promise(actual, a, b):
 )
 @pytest.mark.parametrize("shape_values", [np.positive, np.abs], ids=["normal", "positive"])
 def test_frobenius_error(multiply, rng, way, k, shape_values):
-    a, b = map(shape_values, operands(rng, 128, 128, k))
+    a, b = map(shape_values, operands(rng, *[128 if k < 2**20 else 64] * 2, k))
     expected = widened(a) @ widened(b)
     assert np.linalg.norm(multiply(way, a, b) - expected) <= 4e-7 * np.linalg.norm(expected)
 
@@ -102,7 +102,7 @@ def test_frobenius_error(multiply, rng, way, k, shape_values):
 @pytest.mark.parametrize("k", [16_384, pytest.param(2**20, marks=pytest.mark.gpu)])
 def test_long_sums_whose_roundings_all_lean_one_way(multiply, way, k):
     """Each row is a large term, then many that an f32 running sum would drop."""
-    n = 128 if ON_GPU else 16
+    n = 128 if ON_GPU and k < 2**20 else 16
     a = np.exp2(np.linspace(-20 - np.log2(k), -22, n, dtype=f32))[:, None] * np.ones((n, k), f32)
     a[:, 0] = 1
     b = np.linspace(1, 2, n, dtype=f32) * np.ones((k, n), f32)
@@ -115,14 +115,14 @@ def test_long_sums_whose_roundings_all_lean_one_way(multiply, way, k):
 )
 def test_long_sums_whose_low_parts_are_all_large(multiply, rng, way, k):
     """The cross terms then add up, and the tensor cores truncate their sum too."""
-    a, b = (1 + 2.0**-11 * rng.uniform(0.9, 1, x).astype(f32) for x in ((64, k), (k, 64)))
+    a, b = (1 + 2.0**-11 * rng.uniform(0.9, 1, x).astype(f32) for x in ((16, k), (k, 16)))
     assert_product(multiply(way, a, b), a, b, F32_SUM / 4)
 
 
 @pytest.mark.gpu
 @every_way
 def test_a_long_sum_that_is_badly_scaled(multiply, rng, way):
-    (a, b), exponents = map(abs, operands(rng, 64, 64, 2**20)), rng.integers(-30, 31, 2**20)
+    (a, b), exponents = map(abs, operands(rng, 32, 64, 2**20)), rng.integers(-30, 31, 2**20)
     a, b = np.ldexp(a, exponents), np.ldexp(b, -exponents[:, None])
     assert_product(multiply(way, a, b), a, b)
 

@@ -6,7 +6,17 @@ import random
 import fp8_checks
 import jax
 import numpy as np
-from checks import DTYPES, F32_SUM, TF32_SUM, assert_close, assert_product, f32, normal, widened
+from checks import (
+    DTYPES,
+    F32_SUM,
+    TF32_SUM,
+    assert_close,
+    assert_product,
+    c64,
+    f32,
+    normal,
+    widened,
+)
 from fp8_checks import GRANULARITIES, RECIPES, e4m3, e5m2, quantized, real, uneven
 
 import jax_nuvec as nv
@@ -149,6 +159,46 @@ def fp8_step(dice):
     fp8_checks.assert_step(dice.run(step, *arrays), recipe, *arrays)
 
 
+def _ill_scaled(dice, a, b):
+    """Sometimes, so that the guard has work."""
+    spread = dice.choice([0, 30, 30]) if a.dtype in (f32, c64) else 0
+    scales = np.exp2(dice.rng.integers(-spread, spread + 1, a.shape[-1])).astype(f32)
+    return (a * scales).astype(a.dtype), (b / scales[:, None]).astype(b.dtype)
+
+
+def ill_scaled_matmul(dice):
+    m, n, k = dice.sizes(700, 700, 3000)
+    a, b = _ill_scaled(dice, normal(dice.rng, (m, k)), normal(dice.rng, (k, n)))
+    assert_product(dice.run(nv.matmul, a, b), a, b)
+
+
+def complex_gemm(dice):
+    (m, n, k), dtypes = (
+        dice.sizes(400, 400, 1500),
+        dice.choice([(c64, c64), (f32, c64), (c64, f32)]),
+    )
+    a, b = _ill_scaled(dice, *map(normal, [dice.rng] * 2, [(m, k), (k, n)], dtypes))
+    c, is_tf32 = normal(dice.rng, dice.choice([(), (n,), (m, 1), (m, n)]), c64), dice.random() < 0.2
+    gemm = functools.partial(nv.gemm, alpha=1j, precision="tensorfloat32" if is_tf32 else None)
+    actual = dice.run(lambda a, b, c: gemm(a.conj(), b, c), a, b, c)
+    total, size = _sum_and_size(a.conj(), b)
+    assert_close(actual, 1j * total + c, size + abs(c), TF32_SUM if is_tf32 else F32_SUM)
+
+
+def gram(dice):
+    (n, k), dtype = dice.sizes(700, 1500), dice.choice([dice.dtype, c64])
+    x, bias = normal(dice.rng, (*dice.choice([(), (3,)]), n, k), dtype), normal(dice.rng, n, dtype)
+    if dtype in (f32, c64) and dice.random() < 0.5:
+        x = (x * np.exp2(-60 * abs(np.linspace(0, 1, n)[:, None] - np.linspace(0, 1, k)))).astype(
+            dtype
+        )
+        bias *= f32.type(2.0**-70)
+    total, size = _sum_and_size(x, x.conj().mT)
+    actual = dice.run(lambda x, bias: nv.gemm(x, x.conj().mT, bias), x, bias)
+    bias = widened(bias)
+    assert_close(actual, total + bias, size + abs(bias))
+
+
 FP8_OPERATIONS = quantize, scaled_matmul, fp8_step
 OPERATIONS = (
     *(matmul, matmul, gemm, linear, gated_linear, ragged_step, elementwise, row_sum),
@@ -156,5 +206,11 @@ OPERATIONS = (
 )
 
 
+# They take the seeds from here on, so that the sanitizers' earlier seeds keep their problems.
+FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm, gram)
+
+
 def operation_of(seed):
+    if seed >= FIRST_SCIENCE_SEED:
+        return SCIENCE_OPERATIONS[seed % len(SCIENCE_OPERATIONS)]
     return OPERATIONS[seed % len(OPERATIONS)]

@@ -9,7 +9,7 @@ from emulation.plugin import EVERYTHING_VARIABLE
 from fp8_checks import fp8_hardware  # noqa: F401
 
 from hardening import initcheck
-from hardening.operations import FP8_OPERATIONS, OPERATIONS, Dice, operation_of
+from hardening.operations import FIRST_SCIENCE_SEED, FP8_OPERATIONS, OPERATIONS, Dice, operation_of
 from hardening.plans import use_random_plans
 from hardening.poison import run_poisoned
 from jax_nuvec.runtime import custom_call
@@ -18,8 +18,10 @@ from jax_nuvec.runtime.program import Program
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        count = 2000 if metafunc.config.getoption("--harden") else len(OPERATIONS)
-        metafunc.parametrize("seed", range(count))
+        sample = *range(len(OPERATIONS)), *range(FIRST_SCIENCE_SEED, FIRST_SCIENCE_SEED + 3)
+        metafunc.parametrize(
+            "seed", range(2500) if metafunc.config.getoption("--harden") else sample
+        )
 
 
 def test_a_random_problem_agrees_with_float64(seed, request, monkeypatch):

@@ -14,7 +14,29 @@ from hardening import initcheck
 from hardening.operations import Dice, operation_of, ragged_step
 from hardening.plans import use_random_plans
 
-SEEDS = 1, 5, 6, 8, 10, 12, 40, 58, 60, 65, 80, 92, 137, 462, 562
+SEEDS = (
+    1,
+    5,
+    6,
+    8,
+    10,
+    12,
+    40,
+    58,
+    60,
+    65,
+    80,
+    92,
+    137,
+    462,
+    562,
+    2003,
+    2007,
+    2009,
+    2014,
+    2033,
+    2050,
+)
 KINDS = {
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
     *(f"mma {method}" for method in ("native", "tf32", "3xtf32")),
@@ -24,6 +46,9 @@ KINDS = {
     *(f"aligned 2-byte results, cluster {x}, resident {y}" for x, y in ((1, 1), (2, 1), (1, 2))),
     *("shifted 2-byte results", "shifted 4-byte results", "cublaslt 1x128 and 128x128"),
     *("elementwise on elementwise", "repacks a", "with its gate", "outer fma"),
+    *(f"{x} by 3xf16" for x in ("ill_scaled_matmul", "complex_gemm", "gram")),
+    *(f"gram on {kernel}" for kernel in ("wgmma", "mma", "direct")),
+    *(f"{x}: one triangle, mirrored" for x in ("symmetric", "Hermitian")),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
 _SANITIZER_FLAGS = (
@@ -66,6 +91,7 @@ def kinds_of(seed, monkeypatch):
         yield from record.notes
         yield f"{record.kernel} {record.method}"
         yield f"{operation_of(seed).__name__} on {record.kernel}"
+        yield f"{operation_of(seed).__name__} by {record.method}"
         if record.split_k > 1:
             yield f"{record.kernel} in parts"
     for plan in plans:

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import pytest
 from checks import bf16, like
-from problems import make_problem, plan_for, with_groups, with_outputs
+from problems import make_complex, make_problem, plan_for, with_groups, with_outputs
 
 import jax_nuvec as nv
 from jax_nuvec.epilogue.expression import cuda_expression
@@ -72,6 +72,24 @@ def assert_compiles_cleanly(plan, device):
         ),
         (make_problem("f32", *CUBE), "3xf16", (128, 128, 32), {"cluster": 2}),
         (make_problem("f32", 4095, 4097, 4099, c="full"), "3xf16", (128, 128, 32), {}),
+        (
+            make_complex(make_problem("f32", *CUBE), "c c"),
+            "3xf16",
+            (128, 128, 32),
+            {"swapped": True},
+        ),
+        (
+            make_complex(make_problem("f32", *CUBE, "tn"), "c* c").of_one_array(),
+            "3xf16",
+            (128, 128, 32),
+            {},
+        ),
+        (
+            make_problem("bf16", *CUBE, "nt").of_one_array(),
+            "native",
+            (192, 192, 64),
+            {"cluster": 2},
+        ),
     ],
 )
 def test_hopper_kernels(problem, method, tile, more):
@@ -120,6 +138,7 @@ def test_ampere_and_ada_kernels(target, kind):
         make_problem("f32", 333, 555, 777, "tt"),
         make_problem("f16", 9001, 1717, 12, "tt", c="row"),
         make_problem("f32", 5001, 6003, 16),
+        make_complex(make_problem("f32", 4096, 1, 4096, c="full"), "c* c"),
     ],
 )
 def test_small_and_thin_products(target, problem):

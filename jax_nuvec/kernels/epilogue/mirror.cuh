@@ -9,20 +9,16 @@ bool is_kept(Index row, Index column) {
   return !MIRRORS || column / PARTS + MIRROR <= row;
 }
 
-// An accumulator, as its own place or its mirror image takes it.
-template <bool MIRROR>
-f32 with_symmetry(f32 sum, Index row, Index column) {
-  if (!HERMITIAN || column % 2 == 0) return sum;
-  return MIRROR ? -sum : column / 2 == row ? 0 : sum;
-}
-
 // The epilogue's value for the accumulator at `row` and `column` of a tile.
 template <bool MIRROR, class Finish, class Output>
 f32 finish_at(const Finish& epilogue, Output output, const Shape& shape, const Tile& tile, u32 row,
               u32 column, f32 sum, f32 other) {
-  const Index pair = tile.column + (column & ~1u);
-  sum = with_symmetry<MIRROR>(sum, tile.row + row, pair | column % 2);
-  other = with_symmetry<MIRROR>(other, tile.row + row, pair | 1 - column % 2);
+  if constexpr (HERMITIAN) {
+    const bool is_diagonal = tile.row + row - tile.column / 2 == column / 2;
+    const auto imaginary = [&](f32 x) { return MIRROR ? -x : is_diagonal ? 0 : x; };
+    sum = column % 2 ? imaginary(sum) : sum;
+    other = column % 2 ? other : imaginary(other);
+  }
   if constexpr (!MIRROR) return epilogue(output, sum, {shape, tile}, row, column, other);
   const Tile image = {tile.column / PARTS, tile.row * PARTS, tile.batch};
   return epilogue(output, sum, {shape, image}, column / PARTS, row * PARTS + column % PARTS, other);

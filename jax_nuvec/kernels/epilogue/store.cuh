@@ -158,7 +158,10 @@ class WarpTileStore {
     constexpr int LANES_ACROSS = ACROSS < WARP ? ACROSS : WARP, LANES_DOWN = WARP / LANES_ACROSS;
     const Window window(shape_, next_);
     const i64 stride = Layout::TRANSPOSED ? result.column_stride * PARTS : result.row_stride;
-    const u32 top = lane_index() / LANES_ACROSS, left = lane_index() % LANES_ACROSS * RUN;
+    u32 lane = lane_index();
+    // Few tiles meet the diagonal, so their addresses must not wait in registers.
+    if constexpr (MIRRORS) asm volatile("" : "+r"(lane));
+    const u32 top = lane / LANES_ACROSS, left = lane % LANES_ACROSS * RUN;
     Result* to = result.address(next_.batch, next_.row, next_.column) + top * stride + left;
 #pragma unroll 4
     for (int turn = 0; turn < STAGED_ROWS / LANES_DOWN; ++turn, to += LANES_DOWN * stride) {

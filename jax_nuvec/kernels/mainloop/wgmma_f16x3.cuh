@@ -71,16 +71,18 @@ struct MainLoop : Unassisted {
     add_carried(acc, job.store, job.steps / 2);
   }
 
-  template <int ROWS_PER_SCALE>
   struct Side {
     f32 root, lossy;
 
     // Past the edge, `lossy` is so negative that no result is marked for being small.
-    Side(const RowScale* scales, const Span& span, u32 offset) {
-      const RowScale* const own = scales + (span.first + span.clamp(offset)) / ROWS_PER_SCALE;
+    static Side load(const RowScale* scales, const Span& span, u32 offset, u32 rows_per_scale) {
+      const RowScale* const own = scales + (span.first + span.clamp(offset)) / rows_per_scale;
       const auto loaded = *reinterpret_cast<const Vector<u32, 2>*>(own);
-      root = __uint_as_float(loaded.at[0]);
-      lossy = span.has(offset) ? f32(loaded.at[1]) : -0x1p126f;
+      return {__uint_as_float(loaded.at[0]), span.has(offset) ? f32(loaded.at[1]) : -0x1p126f};
+    }
+
+    Side in_lane(u32 lane) const {
+      return {__shfl_sync(ALL_LANES, root, lane), __shfl_sync(ALL_LANES, lossy, lane)};
     }
   };
 
@@ -107,11 +109,19 @@ struct MainLoop : Unassisted {
   void multiply(Accumulators& acc, Job job) const {
     sum_scaled(acc, job);
     const Window window(job.shape, job.warp_tile);
+    // The lanes share the columns between them, and pass them around.
+    Side rows[2], held[WARP_TILE_N / WARP], columns[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      rows[i] = Side::load(a_scales.origin(window.batch), window.rows, accumulator_row(2 * i), 1);
+#pragma unroll
+    for (int i = 0; i < WARP_TILE_N / WARP; ++i)
+      held[i] = Side::load(b_scales.origin(window.batch), window.columns, i * WARP + lane_index(),
+                           B_ROWS_PER_SCALE);
     f32 size;
     mark(job, [&](int i) {
-      const Side<1> row(a_scales.origin(window.batch), window.rows, accumulator_row(i));
-      const Side<B_ROWS_PER_SCALE> column(b_scales.origin(window.batch), window.columns,
-                                          accumulator_column(i));
+      if (i % 4 < 2) columns[i % 2] = held[i / 4 * 8 / WARP].in_lane(accumulator_column(i) % WARP);
+      const Side &row = rows[i / 2 % 2], &column = columns[i % 2];
       // A complex result is promised to be accurate beside its modulus.
       if (i % PARTS == 0) size = PARTS == 1 ? fabsf(acc[i]) : fabsf(acc[i]) + fabsf(acc[i ^ 1]);
       const f32 root = row.root * column.root;

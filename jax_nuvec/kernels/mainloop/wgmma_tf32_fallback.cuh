@@ -11,10 +11,11 @@
 // Under this, a halved value's low part would fall off the end of TF32's range.
 constexpr f32 TINY_BELOW = 0x1p-113f;
 
-// What an operand's tiny values, and its others, are multiplied by. Zero leaves them out.
-struct Scaling {
-  f32 tiny, other;
-};
+// The values of an operand that a sweep over K takes. Tiny ones must be scaled up to keep their
+// bits. The others alone are halved, so that none rounds to infinity.
+enum class Values { ALL, NOT_TINY, TINY };
+
+inline f32 scale_of(Values taken) { return taken == Values::NOT_TINY ? 0.5f : PART_SCALE; }
 
 template <int ROWS, bool K_MAJOR, class Embedding>
 class FallbackOperand {
@@ -36,28 +37,49 @@ class FallbackOperand {
   void fetch(Index k, Index end) {
     // A stride that the compiler knows saves most of the work on addresses.
     const i64 down = K_MAJOR || Embedding::IS_COMPLEX ? matrix_.row_stride : 1;
-    const f32* const first = first_ + k * matrix_.column_stride;
-    const int k_left = int(end) - int(k + k_);
+    const f32* first = first_ + k * matrix_.column_stride;
+    int rows_left = rows_left_, k_left = int(end) - int(k + k_);
+    // Otherwise the compiler works out every address and condition ahead, and keeps them all.
+    asm volatile("" : "+l"(first), "+r"(rows_left), "+r"(k_left));
+    const auto address = [&](int i) {
+      const f32* const strided = first + more_rows(i) * down + more_k(i) * matrix_.column_stride;
+      return Embedding::locate(strided, matrix_, row_, k_ + more_k(i));
+    };
+    const auto is_inside = [&](int i) { return more_rows(i) < rows_left & more_k(i) < k_left; };
+    if (__all_sync(ALL_LANES, is_inside(VALUES - 1))) {
 #pragma unroll
-    for (int i = 0; i < VALUES; ++i) {
-      const f32* const from = first + more_rows(i) * down + more_k(i) * matrix_.column_stride;
-      values_[i] = load_if(more_rows(i) < rows_left_ & more_k(i) < k_left,
-                           Embedding::locate(from, matrix_, row_, k_ + more_k(i)));
+      for (int i = 0; i < VALUES; ++i) values_[i] = load_if(true, address(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < VALUES; ++i) values_[i] = load_if(is_inside(i), address(i));
     }
   }
 
-  // Writes the high parts and then the low parts, K-major. Says if it left out a tiny value.
-  bool publish(u32 address, Scaling scaling) const {
-    u32 tiny_bits = 0;
+  // Zeroes the values that are not taken, and says if any is tiny.
+  bool keep(Values taken) {
+    if (taken == Values::ALL) return false;
+    // Without its sign and less one, zero is the largest.
+    const auto order = [](f32 x) { return 2 * __float_as_uint(x) - 1; };
+    u32 smallest = ~0u;
+#pragma unroll
+    for (f32 value : values_) smallest = min(smallest, order(value));
+    const bool has_tiny = smallest < order(TINY_BELOW);
+    if (__any_sync(ALL_LANES, has_tiny || taken == Values::TINY)) {
+#pragma unroll
+      for (f32& value : values_)
+        if (fabsf(value) < TINY_BELOW != (taken == Values::TINY)) value = 0;
+    }
+    return has_tiny;
+  }
+
+  // Writes the high parts and then the low parts, K-major.
+  void publish(u32 address, f32 scale) const {
 #pragma unroll
     for (int i = 0; i < VALUES; i += RUN) {
       Vector<f32, RUN> high, low;
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
-        const f32 value = Embedding::with_sign(values_[i + j], row_, k_ + j);
-        const bool is_tiny = fabsf(value) < TINY_BELOW;
-        const f32 scaled = value * (is_tiny ? scaling.tiny : scaling.other);
-        if (is_tiny) tiny_bits |= __float_as_uint(value);
+        const f32 scaled = values_[i + j] * Embedding::with_sign(scale, row_, k_ + j);
         high.at[j] = nearest_tf32(scaled);
         low.at[j] = scaled - high.at[j];
       }
@@ -68,13 +90,6 @@ class FallbackOperand {
       shared::at<Vector<f32, RUN>>(to) = high;
       shared::at<Vector<f32, RUN>>(to + PART_BYTES) = low;
     }
-    return tiny_bits << 1 != 0 & scaling.tiny == 0;
-  }
-
-  // Otherwise the compiler keeps every load's condition, in more registers than exist.
-  void pin() {
-    wgmma::pin(values_);
-    asm volatile("" : "+r"(rows_left_));
   }
 
  private:
@@ -87,7 +102,7 @@ class FallbackOperand {
 
   const Matrix<const f32>& matrix_;
   const u32 row_, k_;
-  int rows_left_;
+  const int rows_left_;
   const f32* const first_;
   f32 values_[VALUES];
 };
@@ -128,25 +143,25 @@ class Tf32Fallback {
         a_(a, tile.batch, tile.rows, job.warp),
         b_(b, tile.batch, tile.columns, job.warp) {}
 
-  // An operand is scaled up, so that its tiny values keep their bits, if nothing can overflow. If
-  // not, those get a sweep of their own, and the others are halved so that none rounds to infinity.
+  // One sweep takes all of an operand if scaling it up can overflow nothing. If not, its tiny
+  // values get a sweep of their own. The product of two tiny values underflows.
   void multiply(Accumulators& acc, const TileRange& of_a, const TileRange& of_b) {
     constexpr int LIFT = 23, TOP = 127;
     const int largest_sum = of_a.exponent() + of_b.exponent() + 32 - __clz(k_.count);
-    const auto scaling_for = [&](const TileRange& range) -> Scaling {
+    const auto taken_first = [&](const TileRange& range) {
       const bool has_room = max(range.exponent(), largest_sum + LIFT) + LIFT <= TOP;
-      return has_room ? Scaling{PART_SCALE, PART_SCALE} : Scaling{0, 0.5f};
+      return has_room ? Values::ALL : Values::NOT_TINY;
     };
-    const Scaling a = scaling_for(of_a), b = scaling_for(of_b), only_tiny = {PART_SCALE, 0};
+    const Values a = taken_first(of_a), b = taken_first(of_b);
 #pragma unroll
     for (f32& sum : acc) sum = 0;
     u32 segments = of_a.occupied & of_b.occupied, additions = 0;
 #pragma unroll 1
     for (int turn = 0; turn < 3 && segments; ++turn) {
-      if (turn > 0 && (turn == 1 ? a : b).tiny != 0) continue;
-      const u32 left_out =
-          sweep(acc, additions, segments, turn == 1 ? only_tiny : a, turn == 2 ? only_tiny : b);
-      if (turn == 0) segments = left_out;
+      if (turn > 0 && (turn == 1 ? a : b) == Values::ALL) continue;
+      const u32 with_tiny = sweep(acc, additions, segments, turn == 1 ? Values::TINY : a,
+                                  turn == 2 ? Values::TINY : b);
+      if (turn == 0) segments = with_tiny;
     }
     add_carried(acc, job_.store, additions);
   }
@@ -165,12 +180,13 @@ class Tf32Fallback {
   }
 
   // Tensor cores truncate as they add, so the small terms go first, while the sum is small too.
-  void start_products(Accumulators& partial, u32 buffer) const {
+  void add_products(Accumulators& acc, u32 buffer, f32 unscale) const {
     const auto part = [](u32 address, int slice) {
       return wgmma::descriptor<CACHE_LINE_BYTES>(address, 16) + 2 * slice;
     };
     const u32 a_high = buffer + job_.warp / 4 * 64 * CACHE_LINE_BYTES;
     const u32 b_high = buffer + 2 * A::PART_BYTES;
+    Accumulators partial;
     wgmma::begin();
 #pragma unroll
     for (int slice = 0; slice < PART_RUN / 8; ++slice) {
@@ -181,43 +197,44 @@ class Tf32Fallback {
     for (int slice = 0; slice < PART_RUN / 8; ++slice)
       mma_tf32(partial, part(a_high, slice), part(b_high, slice), true);
     wgmma::commit();
+    wgmma::wait<0>();
+    wgmma::pin(partial);
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = fmaf(partial[i], unscale, acc[i]);
   }
 
-  // One step is multiplied while the next is decomposed and the one after that is loaded. Gives the
-  // segments in which a tiny value was left out.
-  u32 sweep(Accumulators& acc, u32& additions, u32 segments, Scaling of_a, Scaling of_b) {
-    const f32 unscale = __frcp_rn(fmaxf(of_a.tiny, of_a.other) * fmaxf(of_b.tiny, of_b.other));
-    const auto buffer = [&](u32 turn) { return job_.pipeline.stages + turn % 2 * BUFFER_BYTES; };
-    u32 left_out = 0;
-    Index fetched = next_step(k_.first / PART_RUN, segments), published;
-    const auto prepare = [&](u32 to) {
-      const bool has_left_out = a_.publish(to, of_a) | b_.publish(to + 2 * A::PART_BYTES, of_b);
-      shared::publish_to_async_units();
-      published = fetched;
-      fetched = next_step(fetched + 1, segments);
-      if (fetched < end_step()) fetch(fetched);
-      return has_left_out & published < end_step();
-    };
-    const auto meet = [&](bool has_left_out) {
-      if (any_consumer(has_left_out)) left_out |= 1u << (published >> segment_shift_);
-    };
-    fetch(fetched);
-    meet(prepare(buffer(additions)));
+  // In a round, a warpgroup multiplies one step, decomposes the next and loads the one after that.
+  // Two warpgroups go in opposite orders, so that one of them is always multiplying. Gives the
+  // segments that hold a tiny value which may need another sweep.
+  u32 sweep(Accumulators& acc, u32& additions, u32 segments, Values of_a, Values of_b) {
+    const f32 unscale = __frcp_rn(scale_of(of_a) * scale_of(of_b));
+    u32 with_tiny = 0;
+    Index step = next_step(k_.first / PART_RUN, segments);
+    if (step < end_step()) fetch(step);
+    bool has_step = false;
 #pragma unroll 1
-    for (; published < end_step(); ++additions) {
-      Accumulators partial;
-      start_products(partial, buffer(additions));
-      // Its branch also keeps the compiler from decomposing before the products have started.
-      carry_if_due(acc, job_.store, additions);
-      a_.pin(), b_.pin();
-      const bool has_left_out = prepare(buffer(additions + 1));
-      wgmma::wait<0>();
-      wgmma::pin(partial);
-#pragma unroll
-      for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = fmaf(partial[i], unscale, acc[i]);
-      meet(has_left_out);
+    for (u32 round = 0; has_step || step < end_step(); ++round) {
+      const auto buffer = [&](u32 of) { return job_.pipeline.stages + of % 2 * BUFFER_BYTES; };
+      const Index next = next_step(step + 1, segments);
+      bool has_tiny = false;
+#pragma unroll 1
+      for (u32 half = 0; half < 2; ++half) {
+        if (half == job_.warp / 4) {
+          if (!has_step) continue;
+          carry_if_due(acc, job_.store, additions++);
+          add_products(acc, buffer(round + 1), unscale);
+        } else if (step < end_step()) {
+          has_tiny = a_.keep(of_a) | b_.keep(of_b);
+          a_.publish(buffer(round), scale_of(of_a));
+          b_.publish(buffer(round) + 2 * A::PART_BYTES, scale_of(of_b));
+          shared::publish_to_async_units();
+          if (next < end_step()) fetch(next);
+        }
+      }
+      if (any_consumer(has_tiny)) with_tiny |= 1u << (step >> segment_shift_);
+      has_step = step < end_step(), step = next;
     }
-    return left_out;
+    return with_tiny;
   }
 
   const Job& job_;

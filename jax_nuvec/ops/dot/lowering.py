@@ -122,7 +122,7 @@ def _decide(
     ).numbered()
     constraints = options.constraints
     symmetric = with_symmetry(problem, product, sizes, operands, folding, has_one_source)
-    why_whole = symmetric and why_both_triangles(symmetric, problem, device, constraints)
+    why_whole = why_both_triangles(symmetric, problem, device, constraints) if symmetric else None
     problem = problem if why_whole else symmetric or problem
     if product.has_gate and not is_worth_one_kernel(problem, device, constraints):
         raise NoKernel("two kernels are expected to be faster")
