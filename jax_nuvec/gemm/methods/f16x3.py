@@ -5,7 +5,13 @@ import functools
 from jax_nuvec.gemm.arguments import embedding_type, matrix_struct
 from jax_nuvec.gemm.embedding import rows_of_b_for_a
 from jax_nuvec.gemm.methods.base import Method, StepCost, WgmmaLoop
-from jax_nuvec.gemm.passes.decompose import PART_RUN, Decompose, scaled_rows, segment_shift
+from jax_nuvec.gemm.passes.decompose import (
+    PART_RUN,
+    Decompose,
+    loads_quads,
+    scaled_rows,
+    segment_shift,
+)
 from jax_nuvec.gemm.passes.fix_up import FixUp, mask_bytes, mask_struct
 from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, round_up
 from jax_nuvec.gemm.workspace import Allocator, Workspace
@@ -40,6 +46,7 @@ def _lay_out(problem: Problem, alignment: int, b_k_major: bool) -> Workspace:
     for name, source in {"A": problem.a, "B": problem.b}.items():
         settings[f"EmbeddingOfSource{name}"] = embedding_type(source)
         settings[f"SOURCE_{name}_K_MAJOR"] = source.is_row_major
+        settings[f"SOURCE_{name}_QUADS"] = source.is_row_major and loads_quads(source)
     a = rows_of_b_for_a(problem, of_b.prepared) or of_a.prepared
     after, main_loop = (FixUp(problem, mask),), Component(members, settings)
     return Workspace(a, of_b.prepared, allocator.size, before, after, main_loop)

@@ -24,6 +24,12 @@ def segment_shift(operand: Matrix) -> int:
     return ((ceil_div(operand.columns, PART_RUN) - 1) // 32).bit_length()
 
 
+def loads_quads(operand: Matrix) -> bool:
+    """Whether its rows are aligned, and no load of 16 bytes along K would mix two of them."""
+    is_interleaved = operand.embedding == (2, 1) and operand.is_row_major
+    return operand.longest_run(4) == 4 and not is_interleaved
+
+
 def scaled_rows(operand: Matrix) -> Matrix:
     """Those that have a scale. A complex value's second row is made from its first."""
     return first_rows(operand) if operand.embedding == (2, 2) else operand
@@ -56,8 +62,7 @@ class Decompose(OperandPass):
             blocks = ceil_div(row_threads * rows_per_block, threads)
             cluster = power_of_two_from(blocks, 1, _LARGEST_CLUSTER)
         batch = source.own_batch(self.batch)
-        is_interleaved = source.embedding == (2, 1) and source.is_row_major
-        is_aligned = source.longest_run(4) == 4 and not is_interleaved
+        is_aligned = loads_quads(source)
         schedule = Schedule.covering((source.rows, 1), batch, rows_per_block, 1)
         members: Members = {
             "source": matrix_struct(source, "const f32"),

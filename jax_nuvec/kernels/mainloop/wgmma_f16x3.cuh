@@ -149,7 +149,7 @@ struct MainLoop : Unassisted {
     const TileRange of_b(b_scales.origin(tile.batch), window.columns, TILE_N, B_ROWS_PER_SCALE);
     if (!of_a.is_finite() || !of_b.is_finite()) return false;
     // Every warp must have read the mask before any rewrites it.
-    any_consumer(false);
+    sync_threads<CONSUMER_THREADS>();
     Tf32Fallback(a_source, b_source, job, window, segment_shift).multiply(acc, of_a, of_b);
     // Only a term or a sum that overflows is left.
     mark(job, [&](int i) { return is_finite(acc[i]); });

@@ -17,41 +17,35 @@ enum class Values { ALL, NOT_TINY, TINY };
 
 inline f32 scale_of(Values taken) { return taken == Values::NOT_TINY ? 0.5f : PART_SCALE; }
 
-template <int ROWS, bool K_MAJOR, class Embedding>
+// A thread's share of a step. With QUADS, the operand is K-major and loads take 16 bytes.
+template <int ROWS, bool K_MAJOR, bool QUADS, class Embedding>
 class FallbackOperand {
-  // A warp's lanes lie along the contiguous axis. If that is not K, each takes a run of K.
-  static constexpr int RUN = K_MAJOR ? 1 : 4, ACROSS = K_MAJOR ? 1 : ROWS / WARP;
-  static constexpr int VALUES = ROWS * PART_RUN / CONSUMER_THREADS;
+  // A warp's lanes lie along the contiguous axis, and each takes RUN neighbours along K.
+  static constexpr int RUN = K_MAJOR && !QUADS ? 1 : 4;
+  static constexpr int RUNS = ROWS * PART_RUN / CONSUMER_THREADS / RUN;
+  static constexpr int ROWS_AT_ONCE = K_MAJOR ? CONSUMER_WARPS * RUN : WARP;
+  static constexpr int DOWN = ROWS / ROWS_AT_ONCE;
 
  public:
   static constexpr int PART_BYTES = ROWS * PART_RUN * sizeof(f32);
 
   FallbackOperand(const Matrix<const f32>& matrix, const Batch& batch, const Span& rows, u32 warp)
       : matrix_(matrix),
-        row_(K_MAJOR ? warp : lane_index()),
-        k_(K_MAJOR ? lane_index() : warp * RUN),
+        row_(K_MAJOR ? warp * RUN + lane_index() * RUN / PART_RUN : lane_index()),
+        k_(K_MAJOR ? lane_index() * RUN % PART_RUN : warp * RUN),
         rows_left_(int(rows.inside) - int(row_)),
         first_(matrix.address(batch, rows.first + row_, k_)) {}
 
   // With zeros past the edges.
   void fetch(Index k, Index end) {
-    // A stride that the compiler knows saves most of the work on addresses.
-    const i64 down = K_MAJOR || Embedding::IS_COMPLEX ? matrix_.row_stride : 1;
-    const f32* first = first_ + k * matrix_.column_stride;
-    int rows_left = rows_left_, k_left = int(end) - int(k + k_);
-    // Otherwise the compiler works out every address and condition ahead, and keeps them all.
-    asm volatile("" : "+l"(first), "+r"(rows_left), "+r"(k_left));
-    const auto address = [&](int i) {
-      const f32* const strided = first + more_rows(i) * down + more_k(i) * matrix_.column_stride;
-      return Embedding::locate(strided, matrix_, row_, k_ + more_k(i));
+    const int k_left = int(end) - int(k + k_);
+    const auto is_inside = [&](int run, int i) {
+      return more_rows(run) < rows_left_ & more_k(run) + i < k_left;
     };
-    const auto is_inside = [&](int i) { return more_rows(i) < rows_left & more_k(i) < k_left; };
-    if (__all_sync(ALL_LANES, is_inside(VALUES - 1))) {
-#pragma unroll
-      for (int i = 0; i < VALUES; ++i) values_[i] = load_if(true, address(i));
+    if (__all_sync(ALL_LANES, is_inside(RUNS - 1, RUN - 1))) {
+      load(k, [](int, int) { return true; });
     } else {
-#pragma unroll
-      for (int i = 0; i < VALUES; ++i) values_[i] = load_if(is_inside(i), address(i));
+      load(k, is_inside);
     }
   }
 
@@ -62,12 +56,15 @@ class FallbackOperand {
     const auto order = [](f32 x) { return 2 * __float_as_uint(x) - 1; };
     u32 smallest = ~0u;
 #pragma unroll
-    for (f32 value : values_) smallest = min(smallest, order(value));
+    for (int i = 0; i < RUNS * RUN; ++i)
+      smallest = min(smallest, order(runs_[i / RUN].at[i % RUN]));
     const bool has_tiny = smallest < order(TINY_BELOW);
     if (__any_sync(ALL_LANES, has_tiny || taken == Values::TINY)) {
 #pragma unroll
-      for (f32& value : values_)
-        if (fabsf(value) < TINY_BELOW != (taken == Values::TINY)) value = 0;
+      for (int i = 0; i < RUNS * RUN; ++i)
+        if (f32& value = runs_[i / RUN].at[i % RUN];
+            fabsf(value) < TINY_BELOW != (taken == Values::TINY))
+          value = 0;
     }
     return has_tiny;
   }
@@ -75,36 +72,62 @@ class FallbackOperand {
   // Writes the high parts and then the low parts, K-major.
   void publish(u32 address, f32 scale) const {
 #pragma unroll
-    for (int i = 0; i < VALUES; i += RUN) {
-      Vector<f32, RUN> high, low;
+    for (int run = 0; run < RUNS; ++run) {
+      Run high, low;
 #pragma unroll
-      for (int j = 0; j < RUN; ++j) {
-        const f32 scaled = values_[i + j] * Embedding::with_sign(scale, row_, k_ + j);
-        high.at[j] = nearest_tf32(scaled);
-        low.at[j] = scaled - high.at[j];
+      for (int i = 0; i < RUN; ++i) {
+        // A quad holds whole values, so a complex value's second row has its parts exchanged.
+        const bool is_exchanged = QUADS && row_ % Embedding::ROWS;
+        const f32 value = is_exchanged ? runs_[run].at[i ^ QUADS] : runs_[run].at[i];
+        const f32 scaled = value * Embedding::with_sign(scale, row_, k_ + i);
+        high.at[i] = nearest_tf32(scaled);
+        low.at[i] = scaled - high.at[i];
       }
       // The swizzle repeats every eight rows, so most addresses differ by constants.
-      const u32 offset = ((row_ + more_rows(i) % 8) * PART_RUN + k_ + more_k(i)) * sizeof(f32);
+      const u32 offset = ((row_ + more_rows(run) % 8) * PART_RUN + k_ + more_k(run)) * sizeof(f32);
       const u32 to = address + shared::swizzle<CACHE_LINE_BYTES>(offset) +
-                     more_rows(i) / 8 * 8 * CACHE_LINE_BYTES;
-      shared::at<Vector<f32, RUN>>(to) = high;
-      shared::at<Vector<f32, RUN>>(to + PART_BYTES) = low;
+                     more_rows(run) / 8 * 8 * CACHE_LINE_BYTES;
+      shared::at<Run>(to) = high;
+      shared::at<Run>(to + PART_BYTES) = low;
     }
   }
 
  private:
-  static constexpr int more_rows(int i) {
-    return K_MAJOR ? i * CONSUMER_WARPS : i / RUN % ACROSS * WARP;
-  }
-  static constexpr int more_k(int i) {
-    return K_MAJOR ? 0 : i / RUN / ACROSS * CONSUMER_WARPS * RUN + i % RUN;
+  using Run = Vector<f32, RUN>;
+
+  static constexpr int more_rows(int run) { return run % DOWN * ROWS_AT_ONCE; }
+  static constexpr int more_k(int run) { return run / DOWN * CONSUMER_WARPS * RUN; }
+
+  template <class IsInside>
+  void load(Index k, IsInside is_inside) {
+    // A stride that the compiler knows saves most of the work on addresses.
+    const i64 down = K_MAJOR ? matrix_.row_stride : Embedding::IS_COMPLEX ? 2 / Embedding::ROWS : 1;
+    const f32* from = first_ + k * matrix_.column_stride;
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      // Otherwise the compiler multiplies for each address, or keeps them all in registers.
+      if (K_MAJOR || run == 0) asm volatile("" : "+l"(from));
+      if constexpr (QUADS) {
+        runs_[run] = {};
+        if (is_inside(run, 0))
+          runs_[run] = *reinterpret_cast<const Run*>(from - row_ % Embedding::ROWS * down);
+      } else {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+          const f32* const strided = from + (more_k(run) + i) * matrix_.column_stride;
+          runs_[run].at[i] =
+              load_if(is_inside(run, i), Embedding::locate(strided, matrix_, row_, k_ + i));
+        }
+      }
+      from += (more_rows(run + 1) - more_rows(run)) * down;
+    }
   }
 
   const Matrix<const f32>& matrix_;
   const u32 row_, k_;
   const int rows_left_;
   const f32* const first_;
-  f32 values_[VALUES];
+  Run runs_[RUNS];
 };
 
 // What decompose.cu saw of a tile's rows in one operand.
@@ -129,8 +152,8 @@ struct TileRange {
 };
 
 class Tf32Fallback {
-  using A = FallbackOperand<TILE_M, SOURCE_A_K_MAJOR, EmbeddingOfSourceA>;
-  using B = FallbackOperand<TILE_N, SOURCE_B_K_MAJOR, EmbeddingOfSourceB>;
+  using A = FallbackOperand<TILE_M, SOURCE_A_K_MAJOR, SOURCE_A_QUADS, EmbeddingOfSourceA>;
+  using B = FallbackOperand<TILE_N, SOURCE_B_K_MAJOR, SOURCE_B_QUADS, EmbeddingOfSourceB>;
   static constexpr int BUFFER_BYTES = 2 * (A::PART_BYTES + B::PART_BYTES);
   static_assert(2 * BUFFER_BYTES <= STAGES * STAGE_BYTES);
 
@@ -161,12 +184,20 @@ class Tf32Fallback {
       if (turn > 0 && (turn == 1 ? a : b) == Values::ALL) continue;
       const u32 with_tiny = sweep(acc, additions, segments, turn == 1 ? Values::TINY : a,
                                   turn == 2 ? Values::TINY : b);
-      if (turn == 0) segments = with_tiny;
+      if (turn == 0)
+        segments = a == Values::ALL && b == Values::ALL ? 0 : in_any_consumer(with_tiny);
     }
     add_carried(acc, job_.store, additions);
   }
 
  private:
+  static u32 in_any_consumer(u32 bits) {
+    u32 found = 0;
+#pragma unroll 1
+    for (u32 bit = 1; bit; bit <<= 1) found |= any_consumer(bits & bit) ? bit : 0;
+    return found;
+  }
+
   // The first step from `step` on that lies in one of these segments, or else the end.
   Index next_step(Index step, u32 segments) const {
     const u32 segment = step >> segment_shift_, ahead = segment < 32 ? segments >> segment : 0;
@@ -205,34 +236,30 @@ class Tf32Fallback {
 
   // In a round, a warpgroup multiplies one step, decomposes the next and loads the one after that.
   // Two warpgroups go in opposite orders, so that one of them is always multiplying. Gives the
-  // segments that hold a tiny value which may need another sweep.
+  // segments in which this thread met a tiny value, unless it takes all.
   u32 sweep(Accumulators& acc, u32& additions, u32 segments, Values of_a, Values of_b) {
     const f32 unscale = __frcp_rn(scale_of(of_a) * scale_of(of_b));
-    u32 with_tiny = 0;
+    const Index end = end_step(), in_segment = (1 << segment_shift_) - 1;
+    u32 with_tiny = 0, written = 0;
     Index step = next_step(k_.first / PART_RUN, segments);
-    if (step < end_step()) fetch(step);
-    bool has_step = false;
+    if (step < end) fetch(step);
 #pragma unroll 1
-    for (u32 round = 0; has_step || step < end_step(); ++round) {
-      const auto buffer = [&](u32 of) { return job_.pipeline.stages + of % 2 * BUFFER_BYTES; };
-      const Index next = next_step(step + 1, segments);
-      bool has_tiny = false;
-#pragma unroll 1
-      for (u32 half = 0; half < 2; ++half) {
-        if (half == job_.warp / 4) {
-          if (!has_step) continue;
-          carry_if_due(acc, job_.store, additions++);
-          add_products(acc, buffer(round + 1), unscale);
-        } else if (step < end_step()) {
-          has_tiny = a_.keep(of_a) | b_.keep(of_b);
-          a_.publish(buffer(round), scale_of(of_a));
-          b_.publish(buffer(round) + 2 * A::PART_BYTES, scale_of(of_b));
-          shared::publish_to_async_units();
-          if (next < end_step()) fetch(next);
-        }
+    for (bool is_ready = false; is_ready || step < end; written ^= BUFFER_BYTES) {
+      const u32 to = job_.pipeline.stages + written;
+      const u32 from = job_.pipeline.stages + (written ^ BUFFER_BYTES);
+      const bool was_ready = is_ready;
+      if (was_ready) carry_if_due(acc, job_.store, additions++);
+      if (was_ready && job_.warp < 4) add_products(acc, from, unscale);
+      if ((is_ready = step < end)) {
+        if (a_.keep(of_a) | b_.keep(of_b)) with_tiny |= 1u << (step >> segment_shift_);
+        a_.publish(to, scale_of(of_a));
+        b_.publish(to + 2 * A::PART_BYTES, scale_of(of_b));
+        shared::publish_to_async_units();
+        if ((++step & in_segment) == 0) step = next_step(step, segments);
+        if (step < end) fetch(step);
       }
-      if (any_consumer(has_tiny)) with_tiny |= 1u << (step >> segment_shift_);
-      has_step = step < end_step(), step = next;
+      if (CONSUMER_WARPS > 4 && was_ready && job_.warp >= 4) add_products(acc, from, unscale);
+      sync_threads<CONSUMER_THREADS>();
     }
     return with_tiny;
   }

@@ -274,7 +274,13 @@ inline void give_turn_to(u32 warpgroup) {
   asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
 }
 
-// A barrier for this many threads, apart from those above. True if any of them votes so.
+// A barrier for this many threads, apart from those above.
+template <int THREADS>
+void sync_threads() {
+  asm volatile("bar.sync 3, %0;" ::"n"(THREADS) : "memory");
+}
+
+// The same, and true if any of them votes so.
 template <int THREADS>
 bool sync_and_any(bool vote) {
   u32 any;
