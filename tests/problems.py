@@ -158,7 +158,7 @@ def run(problem, program, buffers):
 
 _CLEAN_TILES = {
     "3xtf32": "!__any_sync(ALL_LANES, needs_fix_up)",
-    "3xf16": "!any_consumer(is_rejected)",
+    "3xf16": "!any_consumer(guard.has_rejected)",
 }
 
 
@@ -197,4 +197,7 @@ def assert_program_is_right(problem, plan, program, rng):
     expected = expected if problem.result.is_complex else expected.real
     magnitude = abs(a) @ abs(b).swapaxes(-1, -2) + sum(map(abs, inputs))
     tolerance = TF32_SUM if plan.choice.method is METHODS["tf32"] else F32_SUM
+    if problem.symmetry and problem.a.item_bytes == 2:
+        # A diagonal's terms are all positive, so the tensor cores' truncations add up.
+        tolerance += problem.k * 2.0**-27
     assert_close(run(problem, program, buffers), expected, magnitude, tolerance)

@@ -1,5 +1,7 @@
 """3xf16's guard on data that decays or is ill-scaled: right, and without its slow last kernel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from checks import F32_SUM, ON_GPU, c64, f32, normal, widened
@@ -82,6 +84,17 @@ def test_the_fallback_alone_mends_an_ill_scaled_product(h100, rng, spread, shift
     buffers = scaled_buffers(rng, problem, by_k + shift, abs(shift) / 2 - by_k)
     assert is_right(problem, without_last_kernel(program), buffers).all()
     assert not is_right(problem, without_fix_up(program), buffers).all()
+
+
+def test_tiles_after_a_lost_one_go_straight_to_the_fallback(h100, rng):
+    """Only the first rows are ill-scaled, and the one block starts with them."""
+    problem, by_k = make_problem("f32", 128, 256, 64), rng.integers(-30, 31, 64)
+    of_a = np.where(np.arange(128)[:, None] < 64, by_k, 0)
+    device = replace(h100, multiprocessors=1)
+    program = gemm_program(plan_for(problem, device, "wgmma", "3xf16", (64, 128, 32)), device)
+    buffers = scaled_buffers(rng, problem, of_a, -by_k)
+    assert is_right(problem, without_last_kernel(program), buffers).all()
+    assert not run(problem, without_fix_up(program), buffers)[0, 64:].any()
 
 
 PROBLEMS = {

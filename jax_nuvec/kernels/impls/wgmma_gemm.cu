@@ -32,15 +32,14 @@ inline void produce(const Arguments& args, PipelineState pipeline) {
 
 template <class Loop>
 void fall_back(const Arguments& args, const Loop& loop, PipelineState& pipeline, u32 warp,
-               u32 staging, bool is_rejected) {
+               u32 staging, GuardState& guard) {
   if constexpr (requires { &Loop::redo; }) {
-    if (!any_consumer(is_rejected)) return;
+    if (!any_consumer(guard.has_rejected)) return;
     for_each_tile(args, [&](Tile warp_tile) {
       warp_tile.row += warp * WARP_TILE_M;
       Accumulators acc;
       WarpTileStore idle(args.result_maps, args.results, args.shape, staging);
-      if (!loop.redo(acc,
-                     {pipeline, idle, args.a, args.b, args.shape, warp_tile, warp, 0, is_rejected}))
+      if (!loop.redo(acc, {pipeline, idle, args.a, args.b, args.shape, warp_tile, warp, 0, guard}))
         return;
       // Otherwise the store's addresses are worked out before the loop, and spill.
       asm volatile("" : "+r"(staging));
@@ -53,7 +52,7 @@ void fall_back(const Arguments& args, const Loop& loop, PipelineState& pipeline,
 
 inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32 staging) {
   WarpTileStore store(args.result_maps, args.results, args.shape, staging);
-  bool is_rejected = false;
+  GuardState guard;
   for_each_tile(args, [&](Tile warp_tile) {
     const u32 steps = steps_of(args, warp_tile).count;
     if (SKIPS_IDLE_WARPGROUPS &&
@@ -67,12 +66,12 @@ inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32
       for (f32& sum : acc) sum = 0;
     } else {
       args.main_loop.multiply(
-          acc, {pipeline, store, args.a, args.b, args.shape, warp_tile, warp, steps, is_rejected});
+          acc, {pipeline, store, args.a, args.b, args.shape, warp_tile, warp, steps, guard});
     }
     store.accept(acc, epilogue, args.epilogue, warp_tile);
   });
   store.finish();
-  fall_back(args, args.main_loop, pipeline, warp, staging, is_rejected);
+  fall_back(args, args.main_loop, pipeline, warp, staging, guard);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)

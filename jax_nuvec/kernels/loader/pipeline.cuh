@@ -8,7 +8,12 @@
 constexpr int CONSUMER_WARPS = TILE_M / WARP_TILE_M, ASSISTANT_WARPS = 3;
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP;
 
-inline bool any_consumer(bool vote) { return sync_and_any<CONSUMER_THREADS>(vote); }
+// Barrier 0 is __syncthreads(), and warpgroups take turns on 1 and 2.
+inline void sync_consumers() { sync_threads<CONSUMER_THREADS>(3); }
+inline bool any_consumer(bool vote) { return sync_and_any<CONSUMER_THREADS>(3, vote); }
+inline bool any_in_warpgroup(u32 warp, bool vote) {
+  return sync_and_any<WARPGROUP>(4 + warp / 4, vote);
+}
 
 // One operand of a tile. The SHARERS blocks that need it each load a share for all of them: whole
 // panels where those divide evenly, or else slices of each.

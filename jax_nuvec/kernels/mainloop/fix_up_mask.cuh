@@ -13,6 +13,8 @@ constexpr int MOST_STRIPS = 24;
 struct FixUpMask {
   MEMBERS_OF(FixUpMask);
 
+  static constexpr u32 FULL = (1 << (PATCH_ROWS + PATCH_COLUMNS / STRIP_COLUMNS)) - 1;
+
   static constexpr u32 mark(u32 row, u32 strip) { return 1 << row | 1 << (PATCH_ROWS + strip); }
   static constexpr u32 rows(u32 word) { return word & ((1 << PATCH_ROWS) - 1); }
   static constexpr u32 strips(u32 word) { return word >> PATCH_ROWS; }

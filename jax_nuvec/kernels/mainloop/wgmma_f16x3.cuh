@@ -88,9 +88,10 @@ struct MainLoop : Unassisted {
 
   static constexpr int PATCHES = WARP_TILE_N / PATCH_COLUMNS, PER_PATCH = ACCUMULATORS / PATCHES;
 
-  // Every word is written, so the mask needs no clearing.
+  // Every word is written, so the mask needs no clearing. True if every row and strip is marked.
   template <class Accepts>
-  void mark(const Job& job, Accepts accepts) const {
+  bool mark(const Job& job, Accepts accepts) const {
+    u32 in_all = FixUpMask::FULL;
     const Tile& tile = job.warp_tile;
 #pragma unroll
     for (int patch = 0; patch < PATCHES; ++patch) {
@@ -99,14 +100,22 @@ struct MainLoop : Unassisted {
       for (int i = 0; i < PER_PATCH; ++i)
         if (!accepts(patch * PER_PATCH + i)) marks |= FixUpMask::mark(accumulator_row(i), i / 4);
       marks = __reduce_or_sync(ALL_LANES, marks);
-      job.is_rejected |= marks != 0;
+      job.guard.has_rejected |= marks != 0, in_all &= marks;
       u32* const word =
           mask.word_at(job.shape, tile.batch, tile.row, tile.column + patch * PATCH_COLUMNS);
       if (word && lane_index() == 0) *word = marks;
     }
+    return in_all == FixUpMask::FULL;
   }
 
   void multiply(Accumulators& acc, Job job) const {
+    if (job.guard.has_given_up) {
+      job.pipeline.skip(job.steps);
+#pragma unroll
+      for (f32& sum : acc) sum = 0;
+      mark(job, [](int) { return false; });
+      return;
+    }
     sum_scaled(acc, job);
     const Window window(job.shape, job.warp_tile);
     // The lanes share the columns between them, and pass them around.
@@ -119,7 +128,7 @@ struct MainLoop : Unassisted {
       held[i] = Side::load(b_scales.origin(window.batch), window.columns, i * WARP + lane_index(),
                            B_ROWS_PER_SCALE);
     f32 size;
-    mark(job, [&](int i) {
+    const bool is_lost = mark(job, [&](int i) {
       if (i % 4 < 2) columns[i % 2] = held[i / 4 * 8 / WARP].in_lane(accumulator_column(i) % WARP);
       const Side &row = rows[i / 2 % 2], &column = columns[i % 2];
       // A complex result is promised to be accurate beside its modulus.
@@ -130,6 +139,8 @@ struct MainLoop : Unassisted {
       // infinity has a low part of NaN, so it fails too.
       return size >= PARTS * (row.lossy + column.lossy);
     });
+    // Where one tile is lost throughout, the later ones most likely are too.
+    job.guard.has_given_up = !any_in_warpgroup(job.warp, !is_lost);
   }
 
   // Leaves a few marked results to fix_up.cu, and any tile that meets an infinity or NaN.
@@ -149,7 +160,7 @@ struct MainLoop : Unassisted {
     const TileRange of_b(b_scales.origin(tile.batch), window.columns, TILE_N, B_ROWS_PER_SCALE);
     if (!of_a.is_finite() || !of_b.is_finite()) return false;
     // Every warp must have read the mask before any rewrites it.
-    sync_threads<CONSUMER_THREADS>();
+    sync_consumers();
     Tf32Fallback(a_source, b_source, job, window, segment_shift).multiply(acc, of_a, of_b);
     // Only a term or a sum that overflows is left.
     mark(job, [&](int i) { return is_finite(acc[i]); });

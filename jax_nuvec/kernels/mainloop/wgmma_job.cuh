@@ -4,7 +4,7 @@
 // warp and takes `job.steps` stages from the pipeline. assist(pipeline, assistant, steps) runs in
 // the producer warpgroup's spare warps.
 //
-// One that has a fallback sets `job.is_rejected` for a tile that may need it. After the last tile,
+// One that has a fallback sets `job.guard.has_rejected` if a tile may need it. After the last tile,
 // redo(acc, job) is called for each in every consumer warp, and says if it has new accumulators.
 #pragma once
 #include "epilogue/store.cuh"
@@ -14,6 +14,12 @@
 #include "generated/wgmma.cuh"
 static_assert(IS_SAME<ElementA, ElementB>, "wgmma takes one type");
 
+// What a warp's guard has made of its tiles so far.
+struct GuardState {
+  bool has_rejected = false;
+  bool has_given_up = false;  // so that the warpgroup leaves every later tile to the fallback
+};
+
 struct Job {
   PipelineState& pipeline;
   WarpTileStore& store;
@@ -22,7 +28,7 @@ struct Job {
   const Shape& shape;
   const Tile& warp_tile;
   u32 warp, steps;
-  bool& is_rejected;
+  GuardState& guard;
 
   u64 a_slice(int slice) const { return StagedA::descriptor(pipeline.a(), warp / 4 * 64, slice); }
   u64 b_slice(int slice) const { return StagedB::descriptor(pipeline.b(), 0, slice); }

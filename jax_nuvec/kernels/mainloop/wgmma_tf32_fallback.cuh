@@ -206,61 +206,67 @@ class Tf32Fallback {
   }
   Index end_step() const { return ceil_div(k_.first + k_.count, PART_RUN); }
 
-  void fetch(Index step) {
-    a_.fetch(step * PART_RUN, k_.first + k_.count), b_.fetch(step * PART_RUN, k_.first + k_.count);
-  }
-
   // Tensor cores truncate as they add, so the small terms go first, while the sum is small too.
-  void add_products(Accumulators& acc, u32 buffer, f32 unscale) const {
-    const auto part = [](u32 address, int slice) {
-      return wgmma::descriptor<CACHE_LINE_BYTES>(address, 16) + 2 * slice;
+  void start_products(Accumulators& partial, u32 buffer) const {
+    // The shuffles tell the compiler that the descriptors are the same in every lane.
+    const auto describe = [](u32 address) {
+      return wgmma::descriptor<CACHE_LINE_BYTES>(__shfl_sync(ALL_LANES, address, 0), 16);
     };
-    const u32 a_high = buffer + job_.warp / 4 * 64 * CACHE_LINE_BYTES;
-    const u32 b_high = buffer + 2 * A::PART_BYTES;
-    Accumulators partial;
+    const u64 a_high = describe(buffer + job_.warp / 4 * 64 * CACHE_LINE_BYTES);
+    const u64 b_high = describe(buffer + 2 * A::PART_BYTES);
+    const u64 a_low = a_high + A::PART_BYTES / 16, b_low = b_high + B::PART_BYTES / 16;
     wgmma::begin();
 #pragma unroll
     for (int slice = 0; slice < PART_RUN / 8; ++slice) {
-      mma_tf32(partial, part(a_high + A::PART_BYTES, slice), part(b_high, slice), slice > 0);
-      mma_tf32(partial, part(a_high, slice), part(b_high + B::PART_BYTES, slice), true);
+      mma_tf32(partial, a_low + 2 * slice, b_high + 2 * slice, slice > 0);
+      mma_tf32(partial, a_high + 2 * slice, b_low + 2 * slice, true);
     }
 #pragma unroll
     for (int slice = 0; slice < PART_RUN / 8; ++slice)
-      mma_tf32(partial, part(a_high, slice), part(b_high, slice), true);
+      mma_tf32(partial, a_high + 2 * slice, b_high + 2 * slice, true);
     wgmma::commit();
-    wgmma::wait<0>();
-    wgmma::pin(partial);
-#pragma unroll
-    for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = fmaf(partial[i], unscale, acc[i]);
   }
 
-  // In a round, a warpgroup multiplies one step, decomposes the next and loads the one after that.
-  // Two warpgroups go in opposite orders, so that one of them is always multiplying. Gives the
+  // A round multiplies one step, decomposes the next and loads the one after that. Gives the
   // segments in which this thread met a tiny value, unless it takes all.
   u32 sweep(Accumulators& acc, u32& additions, u32 segments, Values of_a, Values of_b) {
     const f32 unscale = __frcp_rn(scale_of(of_a) * scale_of(of_b));
     const Index end = end_step(), in_segment = (1 << segment_shift_) - 1;
-    u32 with_tiny = 0, written = 0;
     Index step = next_step(k_.first / PART_RUN, segments);
-    if (step < end) fetch(step);
+    if (step == end) return 0;
+    u32 with_tiny = 0, written = 0;
+    const auto fetch = [&] {
+      a_.fetch(step * PART_RUN, k_.first + k_.count),
+          b_.fetch(step * PART_RUN, k_.first + k_.count);
+    };
+    const auto prepare = [&] {
+      if (a_.keep(of_a) | b_.keep(of_b)) with_tiny |= 1u << (step >> segment_shift_);
+      a_.publish(job_.pipeline.stages + written, scale_of(of_a));
+      b_.publish(job_.pipeline.stages + written + 2 * A::PART_BYTES, scale_of(of_b));
+      shared::publish_to_async_units();
+      if ((++step & in_segment) == 0) step = next_step(step, segments);
+      if (step < end) fetch();
+    };
+    fetch(), prepare();
 #pragma unroll 1
-    for (bool is_ready = false; is_ready || step < end; written ^= BUFFER_BYTES) {
-      const u32 to = job_.pipeline.stages + written;
-      const u32 from = job_.pipeline.stages + (written ^ BUFFER_BYTES);
-      const bool was_ready = is_ready;
-      if (was_ready) carry_if_due(acc, job_.store, additions++);
-      if (was_ready && job_.warp < 4) add_products(acc, from, unscale);
-      if ((is_ready = step < end)) {
-        if (a_.keep(of_a) | b_.keep(of_b)) with_tiny |= 1u << (step >> segment_shift_);
-        a_.publish(to, scale_of(of_a));
-        b_.publish(to + 2 * A::PART_BYTES, scale_of(of_b));
-        shared::publish_to_async_units();
-        if ((++step & in_segment) == 0) step = next_step(step, segments);
-        if (step < end) fetch(step);
-      }
-      if (CONSUMER_WARPS > 4 && was_ready && job_.warp >= 4) add_products(acc, from, unscale);
-      sync_threads<CONSUMER_THREADS>();
+    for (bool has_next = true; has_next;) {
+      const u32 ready = job_.pipeline.stages + written;
+      written ^= BUFFER_BYTES, has_next = step < end;
+      carry_if_due(acc, job_.store, additions++);
+      sync_consumers();
+      // Issuing blocks while the other warpgroup's products run, so the second one prepares first.
+      const bool is_second = CONSUMER_WARPS > 4 && job_.warp >= 4;
+      if (has_next && is_second) prepare();
+      Accumulators partial;
+      start_products(partial, ready);
+      if (has_next && !is_second) prepare();
+      wgmma::wait<0>();
+      wgmma::pin(partial);
+#pragma unroll
+      for (int i = 0; i < ACCUMULATORS; ++i) acc[i] = fmaf(partial[i], unscale, acc[i]);
     }
+    // The next sweep writes these buffers.
+    sync_consumers();
     return with_tiny;
   }
 

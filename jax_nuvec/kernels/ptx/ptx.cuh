@@ -266,31 +266,28 @@ MMA_SYNC(bf16, "m16n8k16.row.col.f32.bf16.bf16")
 MMA_SYNC(f32, "m16n8k8.row.col.f32.tf32.tf32")
 #undef MMA_SYNC
 
-// Lets two warpgroups take turns; barrier 0 is __syncthreads().
-inline void wait_for_turn(u32 warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
-}
-inline void give_turn_to(u32 warpgroup) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
+template <int THREADS>
+void sync_threads(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
-// A barrier for this many threads, apart from those above.
+// The same, and true if any of the threads votes so.
 template <int THREADS>
-void sync_threads() {
-  asm volatile("bar.sync 3, %0;" ::"n"(THREADS) : "memory");
-}
-
-// The same, and true if any of them votes so.
-template <int THREADS>
-bool sync_and_any(bool vote) {
+bool sync_and_any(u32 barrier, bool vote) {
   u32 any;
   asm volatile(
-      "{.reg .pred own, all; setp.ne.b32 own, %1, 0; bar.red.or.pred all, 3, %2, own;"
+      "{.reg .pred own, all; setp.ne.b32 own, %1, 0; bar.red.or.pred all, %3, %2, own;"
       "selp.u32 %0, 1, 0, all;}"
       : "=r"(any)
-      : "r"(int(vote)), "n"(THREADS)
+      : "r"(int(vote)), "n"(THREADS), "r"(barrier)
       : "memory");
   return any;
+}
+
+// Lets two warpgroups take turns; barrier 0 is __syncthreads().
+inline void wait_for_turn(u32 warpgroup) { sync_threads<2 * WARPGROUP>(1 + warpgroup); }
+inline void give_turn_to(u32 warpgroup) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP) : "memory");
 }
 
 namespace wgmma {
