@@ -75,15 +75,27 @@ def decay(profile, rows, k, reach):
 
 @pytest.mark.parametrize(
     ("spread", "shift"),
-    [(30, 0), (30, -115), (60, 40), (120, 0)],
-    ids=["in range", "subnormal", "huge", "subnormal beside huge"],
+    [(30, 0), (30, -115), (60, 40), (120, 0), (100, -40)],
+    ids=["in range", "subnormal", "huge", "the whole range", "subnormal beside huge"],
 )
 def test_the_fallback_alone_mends_an_ill_scaled_product(h100, rng, spread, shift):
     problem = make_problem("f32", 128, 128, K)
     by_k, program = rng.integers(-spread, spread + 1, K), program_for(problem, h100)
-    buffers = scaled_buffers(rng, problem, by_k + shift, abs(shift) / 2 - by_k)
+    buffers = scaled_buffers(rng, problem, by_k + shift, abs(shift) // 2 * (spread < 100) - by_k)
     assert is_right(problem, without_last_kernel(program), buffers).all()
     assert not is_right(problem, without_fix_up(program), buffers).all()
+
+
+@pytest.mark.parametrize("kinds", ["r r", "c c*"])
+def test_columns_that_hold_both_ends_of_the_range(h100, rng, kinds):
+    """Balancing a column by the first row would overflow or underflow in the rows that differ."""
+    problem, by_k = make_problem("f32", 128, 64, 96, "nt"), rng.integers(-125, 121, 96)
+    problem = problem if kinds == "r r" else make_complex(problem, kinds)
+    of_a, of_b = (
+        np.where(np.arange(n)[:, None] % 50 == 49, -x, x) for n, x in ((128, by_k), (64, -by_k))
+    )
+    buffers = scaled_buffers(rng, problem, of_a, of_b)
+    assert is_right(problem, program_for(problem, h100), buffers).all()
 
 
 def test_tiles_after_a_lost_one_go_straight_to_the_fallback(h100, rng):

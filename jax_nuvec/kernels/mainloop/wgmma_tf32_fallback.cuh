@@ -49,6 +49,26 @@ class FallbackOperand {
     }
   }
 
+  // A step of the tile's first row, one value in each lane. Every warp gets the same.
+  f32 sample(Index k, Index end) const {
+    const i64 along = i64(k + lane_index()) - k_;
+    const f32* const strided = first_ - row_ * matrix_.row_stride + along * matrix_.column_stride;
+    return load_if(k + lane_index() < end, Embedding::locate(strided, matrix_, 0, lane_index()));
+  }
+
+  // Scales the step's columns up or down, by their bits in these masks. A value that cannot be
+  // scaled exactly becomes NaN, which leaves its results to fix_up.cu.
+  void balance(u32 up, u32 down) {
+#pragma unroll
+    for (int i = 0; i < RUNS * RUN; ++i) {
+      const u32 k = k_ + more_k(i / RUN) + i % RUN;
+      const int shift = (int(up >> k & 1) - int(down >> k & 1)) * (40 << 23);
+      f32& value = runs_[i / RUN].at[i % RUN];
+      const f32 scaled = value * __int_as_float((127 << 23) + shift);
+      value = scaled * __int_as_float((127 << 23) - shift) == value ? scaled : __int_as_float(~0);
+    }
+  }
+
   // Zeroes the values that are not taken, and says if any is tiny.
   bool keep(Values taken) {
     if (taken == Values::ALL) return false;
@@ -176,6 +196,8 @@ class Tf32Fallback {
       return has_room ? Values::ALL : Values::NOT_TINY;
     };
     const Values a = taken_first(of_a), b = taken_first(of_b);
+    // Two values this large cannot meet, so each most likely meets tiny ones, as in (A D) (B / D).
+    balances_ = min(of_a.exponent(), of_b.exponent()) > 90;
 #pragma unroll
     for (f32& sum : acc) sum = 0;
     u32 segments = of_a.occupied & of_b.occupied, additions = 0;
@@ -196,6 +218,18 @@ class Tf32Fallback {
 #pragma unroll 1
     for (u32 bit = 1; bit; bit <<= 1) found |= any_consumer(bits & bit) ? bit : 0;
     return found;
+  }
+
+  // Where one operand's column is huge, scales it down and the other's up, so that neither is tiny.
+  void balance(f32 of_a, f32 of_b) {
+    const auto huge_columns = [](f32 sample) {
+      const u32 found = __ballot_sync(ALL_LANES, fabsf(sample) > 0x1p60f);
+      // A complex value's parts are scaled alike.
+      const u32 partners = (found & 0x55555555) << 1 | found >> 1 & 0x55555555;
+      return EmbeddingOfSourceA::COLUMNS == 2 ? found | partners : found;
+    };
+    const u32 in_a = huge_columns(of_a), in_b = huge_columns(of_b);
+    a_.balance(in_b, in_a), b_.balance(in_a, in_b);
   }
 
   // The first step from `step` on that lies in one of these segments, or else the end.
@@ -235,11 +269,14 @@ class Tf32Fallback {
     Index step = next_step(k_.first / PART_RUN, segments);
     if (step == end) return 0;
     u32 with_tiny = 0, written = 0;
+    f32 a_sample = 0, b_sample = 0;
     const auto fetch = [&] {
-      a_.fetch(step * PART_RUN, k_.first + k_.count),
-          b_.fetch(step * PART_RUN, k_.first + k_.count);
+      const Index k = step * PART_RUN, k_end = k_.first + k_.count;
+      a_.fetch(k, k_end), b_.fetch(k, k_end);
+      if (balances_) a_sample = a_.sample(k, k_end), b_sample = b_.sample(k, k_end);
     };
     const auto prepare = [&] {
+      if (balances_) balance(a_sample, b_sample);
       if (a_.keep(of_a) | b_.keep(of_b)) with_tiny |= 1u << (step >> segment_shift_);
       a_.publish(job_.pipeline.stages + written, scale_of(of_a));
       b_.publish(job_.pipeline.stages + written + 2 * A::PART_BYTES, scale_of(of_b));
@@ -275,4 +312,5 @@ class Tf32Fallback {
   const Range k_;
   A a_;
   B b_;
+  bool balances_;
 };
