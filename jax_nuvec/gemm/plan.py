@@ -82,7 +82,7 @@ class Backend:
     takes_groups: bool = False
     takes_complex: bool = True
     mirrors: bool = False
-    """Whether it computes one triangle of a symmetric result. If not, both get the same bits."""
+    """Whether it computes one triangle of a symmetric result, and not both."""
     takes_padded_rows: bool = False
     """Whether it repacks only to align rows, so that XLA may pad them instead."""
 

@@ -6,8 +6,8 @@
 // Each pass of the loop loads K_RUNS runs of K_RUN values along K before it uses any.
 constexpr int PASS_DEPTH = K_RUNS * K_RUN;
 
-// A result and its mirror image get the same bits without help, if a complex term's two products
-// are added to each other first.
+// Where the operands are one array, a result and its mirror image get the same bits, if a complex
+// term's two products are added to each other first.
 constexpr int TERMS_AT_ONCE = MIRRORS ? EmbeddingB::COLUMNS : 1;
 
 // RUN elements along the contiguous axis make one aligned load. A complex value is loaded once.

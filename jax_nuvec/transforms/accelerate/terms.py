@@ -218,6 +218,7 @@ class Terms:
         elif name == "conj":
             term = factors.conjugated(self[eqn.invars[0]])
         elif name == "iota" and eqn.params["dimension"] in factors.long_axes(eqn.outvars[0].aval):
-            term = self._leaf((name, eqn.params["dtype"]), (eqn.params["dimension"],))
+            axis, aval = eqn.params["dimension"], eqn.outvars[0].aval
+            term = self._leaf((name, aval.dtype, aval.shape[axis]), (axis,))
         if term is not None:
             self[eqn.outvars[0]] = term

@@ -87,6 +87,11 @@ def twice(x, y):
     return call(sym(x)), call(y), call(sym(y))
 
 
+def summed_over_iota(x, axis):
+    waves = jnp.cos(x[:, 0, None, None] * lax.broadcasted_iota(f32, (4, 2, 5), axis))
+    return jnp.tensordot(waves, jnp.ones((2, 5, 3)))
+
+
 REAL = {
     "gram": ("SS", lambda x, y: (x @ x.T, x.T @ x)),
     "unrelated": ("--", lambda x, y: (x @ y.T, x @ x)),
@@ -118,6 +123,10 @@ REAL = {
     "halves": ("S-", lambda x, y: (squared(x / 2 + x.T / 2), squared(x / 2 + x.T / 3))),
     "antisymmetric": ("-", lambda x, y: squared(jnp.exp(x - x.T))),
     "eye": ("S-", lambda x, y: [squared(sym(x) + jnp.eye(4, k=k)) for k in (0, 1)]),
+    "iotas of two lengths": (
+        "---",
+        lambda x, y: summed_over_iota(x, 1) @ summed_over_iota(x, 2).T,
+    ),
     "triangle": ("-", lambda x, y: squared(jnp.tril(sym(x)))),
     "where": ("S-", lambda x, y: [squared(jnp.where(m > 0, sym(x), 0)) for m in (sym(y), y)]),
     "clip": ("S", lambda x, y: squared(jnp.clip(sym(x), -1, 1))),
