@@ -6,12 +6,17 @@ from jax_nuvec.gemm.planner import choose_plan
 from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Accuracy, Output, Problem
 from jax_nuvec.runtime.device import Device
 
-_MARGIN = 1.05
+# The estimate of XLA's extra pass counts bytes alone, so a fused product needs less of a margin.
+_MARGIN, _FUSED_MARGIN = 1.05, 1.02
 
 
 def _is_by_a_vector(problem: Problem) -> bool:
     """XLA does these without its library or the tensor cores."""
     return min(problem.m, problem.n, problem.k) == 1
+
+
+def _has_epilogue(problem: Problem) -> bool:
+    return problem.outputs[0].expression != Output(problem.result).expression
 
 
 def _xla_us(problem: Problem, device: Device) -> float:
@@ -29,7 +34,7 @@ def _xla_us(problem: Problem, device: Device) -> float:
             time = max(time, flops / xla.true_f32_flop_per_us)
         elif min(x.alignment for x in (problem.a, problem.b, result)) < TMA_ALIGNMENT // 2:
             time = max(time, flops / xla.unaligned_flop_per_us)
-    if problem.outputs[0].expression != bare.outputs[0].expression:
+    if _has_epilogue(problem):
         moved = map(problem.bytes_of, (result, result, *problem.inputs))
         time += sum(moved) / device.rates.gpu.memory_bytes_per_us
     return time
@@ -43,6 +48,7 @@ def why_no_gain(problem: Problem, plan: Plan, device: Device) -> str | None:
     )
     if is_rounded and _is_by_a_vector(problem):
         return "XLA multiplies by a vector in true f32"
-    if _xla_us(problem, device) < _MARGIN * estimate(plan, device):
+    margin = _FUSED_MARGIN if _has_epilogue(problem) else _MARGIN
+    if _xla_us(problem, device) < margin * estimate(plan, device):
         return "XLA is expected to be as fast"
     return None
