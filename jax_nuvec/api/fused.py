@@ -115,7 +115,9 @@ def gemm(
     a, b, dtype, weak_type = promote(preferred_element_type, a, b, *addends)
     wide = accumulator_dtype(a.dtype, b.dtype, dtype)
     inputs = _gemm_inputs(wide, alpha, beta, *addends)
-    product = describe(contraction, precision, dtype, out_sharding, weak_type)
+    takes_real_part = jnp.issubdtype(wide, jnp.complexfloating) and dtype.kind != "c"
+    written = wide if takes_real_part else dtype
+    product = describe(contraction, precision, written, out_sharding, weak_type)
     product = replace(product, outputs=(_gemm_epilogue(tuple(inputs), wide),))
     if preferred_element_type is None and a.dtype == b.dtype and a.dtype in FLOATS:
         product = replace(product, unfused_dtype=a.dtype if dtype in FLOATS else None)
@@ -123,7 +125,8 @@ def gemm(
     product_shape = contraction.result_shape(a.shape, b.shape)
     shape = _broadcast_shape("gemm", "c", addends[0], product_shape) if addends else product_shape
     if shape == product_shape:
-        return multiply(product, a, b, *inputs.values())
+        result = multiply(product, a, b, *inputs.values())
+        return result.real.astype(dtype) if takes_real_part else result
     # c is larger than the product, which is computed once and not for each copy.
     acc = multiply(describe(contraction, precision, wide, None), a, b)
     with jax.numpy_rank_promotion("allow"):

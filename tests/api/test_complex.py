@@ -161,6 +161,25 @@ def test_lax_gives_the_same_values_elsewhere(rng, precision):
 
 
 @pytest.mark.usefixtures("allow_fall_back")
+def test_an_algorithm_that_only_xla_has_keeps_the_imaginary_parts(rng):
+    a, b = (normal(rng, (9, 9), c64) for _ in range(2))
+    result = nv.matmul(a, b, precision="BF16_BF16_F32")
+    assert (abs(result - widened(a) @ widened(b)) <= 2**-6 * abs(a) @ abs(b)).all()
+
+
+def test_gemm_with_a_real_result_takes_the_real_part(rng):
+    def ours(a, b, c):
+        return nv.gemm(a, b, c, alpha=2, preferred_element_type=f32)
+
+    def with_gradients(fn):
+        return jax.value_and_grad(lambda *xs: jnp.sin(fn(*xs)).sum(), (0, 1, 2))
+
+    args = normal(rng, (5, 5), c64), normal(rng, (5, 5), c64), normal(rng, (5, 5))
+    plain = with_gradients(lambda a, b, c: (2 * a @ b + c).real)
+    assert_like_float64(jax.jit(with_gradients(ours))(*args), plain, *args)
+
+
+@pytest.mark.usefixtures("allow_fall_back")
 def test_explain_says_what_xla_does():
     x, real = like(8, 8, dtype=c64), like(8, 8)
     (record,) = nv.explain(functools.partial(nv.linear, activation=jnp.exp))(x, x)

@@ -54,7 +54,7 @@ def plain_record(avals: Sequence[Any], product: Product, **facts: Any) -> Record
 
 def record_of_plan(problem: Problem, plan: Plan) -> Record:
     kernel, workspace = plan.kernel, plan.kernel.workspace
-    notes = sorted(f"{x.verb} {_NAMES[x.source.buffer]}" for x in workspace.passes_before)
+    notes = sorted({f"{x.verb} {_NAMES[x.source.buffer]}" for x in workspace.passes_before})
     if problem.gate:
         notes.append("with its gate")
     if len(problem.outputs) > 1:

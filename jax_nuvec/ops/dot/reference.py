@@ -1,6 +1,7 @@
 """A product's parameters and operands, and its definition in plain lax."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -138,6 +139,12 @@ def _permuted(sharding: NamedSharding | None, order: Labels) -> NamedSharding | 
     return sharding.update(spec=sharding.spec.update(partitions=[padded[axis] for axis in order]))
 
 
+def _by_parts(dot: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    """lax casts complex operands to an algorithm's real type, which drops the imaginary parts."""
+    real = dot(a.real, b.real) - dot(a.imag, b.imag)
+    return lax.complex(real, dot(a.real, b.imag) + dot(a.imag, b.real))
+
+
 def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) -> jax.Array:
     """For a product that is not compound."""
     a, b = in_common_dtype(a, b, product.dtype)
@@ -157,13 +164,18 @@ def reference(a: jax.Array, b: jax.Array, *inputs: jax.Array, product: Product) 
     changes_kind = any(jnp.issubdtype(dtype, x) and not jnp.issubdtype(a.dtype, x) for x in kinds)
     if changes_kind or a.dtype == jnp.int8:
         a, b = a.astype(dtype), b.astype(dtype)
-    acc = lax.dot_general(
-        a,
-        b,
-        contraction.dimension_numbers,
-        product.precision if product.is_optional else precision_for_lax(product.precision, a.dtype),
-        dtype,
+    precision = (
+        product.precision if product.is_optional else precision_for_lax(product.precision, a.dtype)
+    )
+    dot = functools.partial(
+        lax.dot_general,
+        dimension_numbers=contraction.dimension_numbers,
+        precision=precision,
         out_sharding=_permuted(product.out_sharding, positions(dot_order, result)),
     )
+    if jnp.iscomplexobj(a) and isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        acc = _by_parts(dot, a, b).astype(dtype)
+    else:
+        acc = dot(a, b, preferred_element_type=dtype)
     acc = lax.transpose(acc, positions(result, dot_order))
     return product.epilogue.apply(acc, *inputs).astype(product.dtype)
