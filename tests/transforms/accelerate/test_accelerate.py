@@ -272,6 +272,7 @@ def test_each_product_keeps_its_precision():
         (jnp.matmul, [(4096, 4096)] * 2, f32, None),
         (jnp.matmul, [(4096, 768), (768, 50257)], bf16, None),
         (lambda x, w: jax.nn.gelu(x @ w), [(8192, 768), (768, 3072)], bf16, None),
+        (lambda b, x: 3 * x + b @ x, [(4096, 4096), (4096, 14336)], bf16, None),
         (jnp.matmul, [(4096, 4096)] * 2, bf16, "XLA is expected to be as fast"),
         (lambda x, w: x @ w + 1, [(16, 4096), (4096, 4096)], bf16, "XLA is expected to be as fast"),
         (jnp.matmul, [(8, 8)] * 2, f32, "XLA is expected to be as fast"),
