@@ -16,12 +16,12 @@ _INPUTS, _THREADS = 3, 32
 
 
 def _kernel(expressions):
-    numbers = (
-        importlib.resources.files("jax_nuvec").joinpath("kernels", "ptx/numbers.cuh").read_text()
-    )
+    headers = importlib.resources.files("jax_nuvec").joinpath("kernels", "ptx")
+    numbers, types = (headers.joinpath(x).read_text() for x in ("numbers.cuh", "complex.cuh"))
+    types = types.replace('#include "ptx/numbers.cuh"', numbers)
     inputs = "".join(f", x{i} = args.inputs[{i} * args.size + at]" for i in range(_INPUTS))
     cases = (f"case {i}: args.results[at] = {x}; break;" for i, x in enumerate(expressions))
-    source = f"""{numbers}
+    source = f"""{types}
 struct Arguments {{ const f32* inputs; f32* results; i64 size, expression; }};
 extern "C" __global__ void evaluate(Arguments args) {{
   for (i64 at = threadIdx.x; at < args.size; at += blockDim.x) {{

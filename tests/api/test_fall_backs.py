@@ -77,10 +77,11 @@ def test_complex_gemm_and_its_gradients(rng, real):
     assert_agrees(with_gradients, g, *(x.real if i in real else x for i, x in enumerate(arrays)))
 
 
-@pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex64, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex128, jnp.float8_e4m3fn])
 def test_strict_forbids_a_fall_back_and_says_why(dtype):
     a = like(8, 8, dtype=dtype)
-    with nv.options(strict=True), pytest.raises(NotImplementedError, match="strict=True") as error:
+    refusal = pytest.raises(NotImplementedError, match="strict=True")
+    with jax.enable_x64(dtype == jnp.complex128), nv.options(strict=True), refusal as error:
         jax.jit(nv.matmul).lower(a, a)
     assert np.dtype(dtype).name in str(error.value)
 

@@ -84,10 +84,11 @@ def test_a_tile_survives_vmap():
 def test_strict_reaches_gradients_taken_outside_its_block():
     def loss(a):
         with nv.options(strict=True):
-            return nv.matmul(a, a).real.sum()
+            return nv.matmul(a, a).sum()
 
-    with nv.options(strict=False), pytest.raises(NotImplementedError, match="strict"):
-        jax.jit(jax.grad(loss)).lower(like(4, 4, dtype=np.complex64))
+    refusal = pytest.raises(NotImplementedError, match="strict")
+    with jax.enable_x64(True), nv.options(strict=False), refusal:
+        jax.jit(jax.grad(loss)).lower(like(4, 4, dtype=np.float64))
 
 
 @pytest.mark.parametrize("tile", [(100, 100, 100), (1024, 1024, 64)], ids=str)

@@ -16,7 +16,7 @@ from problems import make_problem, plan_for, with_outputs
 
 import jax_nuvec as nv
 from jax_nuvec.epilogue.expression import cuda_expression
-from jax_nuvec.epilogue.formula import CUDA_TYPES, Operation
+from jax_nuvec.epilogue.formula import CUDA_TYPES, Argument, Operation
 from jax_nuvec.epilogue.operations import OPERATIONS
 from jax_nuvec.epilogue.translation import Translation
 from jax_nuvec.gemm.program import gemm_program
@@ -212,8 +212,24 @@ def test_approximations_do_not_show_in_16_bits(run, name, dtype):
     assert_near(run(name, operands, dtype), name, operands, jnp.finfo(dtype).eps / 2 + 2.0**-14)
 
 
+COMPLEX = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "eq": np.equal}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_operations(name):
+    """Small whole numbers make every result exact, and some operands equal."""
+    x0, x1, x2 = np.transpose(list(itertools.product([-3, 0, 2, 5], repeat=3))).astype(f32)
+    expected = COMPLEX[name](x0 + 1j * x1, x2 + 1j * x0)
+    operation = Operation(getattr(lax, f"{name}_p"), (0, 1), (), expected.dtype)
+    text = cuda_expression((Argument(0), Argument(1), operation), wide="c64")
+    text = f"c64{{f32({text}), 0}}" if expected.dtype == bool else text
+    call = f"[](c64 sum, c64 x0) {{ return {text}; }}(c64{{x0, x1}}, c64{{x2, x0}})"
+    real, imaginary = compile_expressions([f"{call}.re", f"{call}.im"])
+    np.testing.assert_array_equal(real(x0, x1, x2) + 1j * imaginary(x0, x1, x2), expected)
+
+
 def test_every_entry_of_the_table_has_a_case():
-    covered = set()
+    covered = {("c64", name) for name in COMPLEX}
     for formula in (translation_of(name).formulas[0] for name in CASES):
         types = [CUDA_TYPES[getattr(step, "dtype", f32).name] for step in formula]
         operations = (step for step in formula if isinstance(step, Operation))
