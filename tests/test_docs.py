@@ -67,7 +67,7 @@ def test_an_example_runs_and_gives_finite_arrays(page, code, rng, request):
     names = the_readers_own(rng, page)
     exec(code, names)
     arrays = [x for x in names.values() if isinstance(x, jax.Array)]
-    assert all(np.isfinite(np.asarray(x, np.float64)).all() for x in arrays)
+    assert all(np.isfinite(np.asarray(x, np.complex128)).all() for x in arrays)
 
 
 def anchors(page):
