@@ -62,13 +62,9 @@ struct RaggedSchedule {
       const u32 tiles_end = running_total(tiles, ~0u);
       for (; ordinal < in_lane(WARP - 1, tiles_end); ordinal += gridDim.x / CLUSTER) {
         const u32 lane = __popc(__ballot_sync(ALL_LANES, tiles_end <= ordinal));
-#if __CUDACC_VER_MAJOR__ >= 13
-        const Range rows = {in_lane(lane, first), in_lane(lane, end - first)};
-#else
         // NVRTC 12 spills if `first` stays in a register through 3xf16's main loop.
         const u32 previous = in_lane((lane - 1) % WARP, end), from = lane ? previous : start;
         const Range rows = {from, in_lane(lane, end) - from};
-#endif
         const Schedule group = {
             .down = tiles_down(rows.count), .across = dense.across, .group_rows = dense.group_rows};
         const u32 from_end = in_lane(lane, tiles_end) - ordinal;
