@@ -4,21 +4,19 @@ This checks what the text computes. Only a GPU shows the errors of CUDA's own fu
 """
 
 import functools
-import importlib.resources
 
 import emulation
 import jax
 import numpy as np
 
 from jax_nuvec.runtime.program import Address, Kernel, Launch, Program
+from jax_nuvec.runtime.source import expand_includes
 
 _INPUTS, _THREADS = 3, 32
 
 
 def _kernel(expressions):
-    headers = importlib.resources.files("jax_nuvec").joinpath("kernels", "ptx")
-    numbers, types = (headers.joinpath(x).read_text() for x in ("numbers.cuh", "complex.cuh"))
-    types = types.replace('#include "ptx/numbers.cuh"', numbers)
+    types = expand_includes("ptx/complex.cuh", {})
     inputs = "".join(f", x{i} = args.inputs[{i} * args.size + at]" for i in range(_INPUTS))
     cases = (f"case {i}: args.results[at] = {x}; break;" for i, x in enumerate(expressions))
     source = f"""{types}

@@ -43,6 +43,20 @@ def _read(name: str) -> str:
     return text.replace("#pragma once", "")
 
 
+def expand_includes(file: str, generated: Mapping[str, str]) -> str:
+    """The file's text, with each header in place of its first `#include`."""
+    included: set[str] = set()
+
+    def expand(include: str) -> str:
+        if include in included:
+            return ""
+        included.add(include)
+        text = generated[include] if include in generated else _read(include)
+        return _INCLUDE.sub(lambda match: expand(match[1]), text)
+
+    return expand(file)
+
+
 def _headers(arguments: Struct, settings: Settings) -> dict[str, str]:
     config = ['#include "ptx/complex.cuh"', "#define MEMBERS_OF(name) name##_MEMBERS"]
     for name, value in settings.items():
@@ -74,18 +88,9 @@ def make_launch(file: str, name: str, device: Device, grid: Grid, *components: C
     }
     sources = _headers(arguments, settings), *(x.sources for x in components)
     generated = {f"generated/{k}.cuh": v for x in sources for k, v in x.items()}
-    included: set[str] = set()
-
-    def expand(include: str) -> str:
-        if include in included:
-            return ""
-        included.add(include)
-        text = generated[include] if include in generated else _read(include)
-        return _INCLUDE.sub(lambda match: expand(match[1]), text)
-
     fields = fields_of(arguments)
     source = (
-        f"#define KERNEL_NAME {name}\n{expand(file)}\n"
+        f"#define KERNEL_NAME {name}\n{expand_includes(file, generated)}\n"
         f'static_assert(sizeof(Arguments) == {argument_bytes(fields)}, "packed by the launcher");\n'
     )
     return Launch(Kernel(name, source, device.compiled_for), fields, *grid, is_dependent)
