@@ -17,6 +17,7 @@ _WAYS = {
     "ours": "accelerate",
     "ours-outside": "accelerate, grad outside",
     "ours-direct": "direct calls",
+    "ours-loss": "with linear_cross_entropy",
 }
 _HEADLINE_CASES = [
     f"{dtype} {size}x{size}x{size} nn"

@@ -4,6 +4,7 @@ The stand-in knows only what a kernel knows: flat buffers, and the strides in th
 """
 
 import math
+import re
 import threading
 from dataclasses import replace
 from unittest import mock
@@ -21,6 +22,8 @@ from jax_nuvec.gemm.backends.cublaslt import Granularity
 from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import JAX_DTYPES
+from jax_nuvec.ops.cross_entropy import lax_steps, rescale
+from jax_nuvec.ops.cross_entropy.chunks import Rescaling
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
@@ -87,6 +90,40 @@ def _mirrored(acc, symmetry):
     return jnp.where(rows > columns, acc, on_or_above)
 
 
+def _value_of(expression, **names):
+    """For an epilogue that is written in CUDA, and has no formula."""
+    functions = {
+        "fast_exp": jnp.exp,
+        "fmaf": lambda x, y, z: x * y + z,
+        "fmaxf": jnp.fmax,
+        "tanhf": jnp.tanh,
+        "select": jnp.where,
+        "__float_as_uint": lambda x: lax.bitcast_convert_type(x, jnp.int32),
+    }
+    return eval(re.sub(r"(?<=[\d.])f\b", "", expression), functions, names)
+
+
+def _apply(expression, acc, *inputs):
+    if expression in _formulas:
+        return Epilogue(_formulas[expression]).apply(acc, *inputs)
+    return _value_of(expression, sum=acc, **{f"x{i}": x for i, x in enumerate(inputs)})
+
+
+def _reducing_epilogue(problem, acc, *inputs):
+    """The values of its sinks."""
+    columns = lax.broadcasted_iota(jnp.int32, acc.shape, acc.ndim - 1)
+    padding = [(0, 0)] * (acc.ndim - 1) + [(0, -problem.n % problem.span)]
+    names = {"sum": acc, "column_index": columns}
+    names |= {f"x{i}": x for i, x in enumerate(inputs)}
+    reduced = []
+    for i, (_, expression, is_maximum) in enumerate(problem.reductions):
+        identity, reduce = (-math.inf, jnp.max) if is_maximum else (0, jnp.sum)
+        values = jnp.pad(_value_of(expression, **names), padding, constant_values=identity)
+        reduced.append(reduce(values.reshape(*acc.shape[:-1], -1, problem.span), -1))
+        names[f"r{i}"] = reduced[-1].repeat(problem.span, -1)[..., : problem.n]
+    return [*(_value_of(x.expression, **names) for x in problem.outputs), *reduced]
+
+
 def run_plan(plan, device, operands, result):
     """A read out of bounds, or an element left unwritten, shows as NaN."""
     problem, (likes, structure) = _as_called(plan.problem), jax.tree.flatten(result)
@@ -111,7 +148,7 @@ def run_plan(plan, device, operands, result):
         return _mirrored(acc, problem.symmetry) if problem.symmetry else acc
 
     def write(blank, matrix, values):
-        offsets = _offsets(matrix, problem.batch)
+        offsets = _offsets(matrix, problem.batch)[..., : values.shape[-2], : values.shape[-1]]
         if problem.is_ragged_in_m:
             values, offsets = jnp.where(in_group[..., None], values, 0).sum(0), offsets[0]
         return blank.at[offsets].set(values)
@@ -121,11 +158,16 @@ def run_plan(plan, device, operands, result):
         len(operands) + len(likes),
     )
     arguments = [*map(multiply, problem.weights), *map(read, problem.inputs)]
-    values = [Epilogue(_formulas[x.expression]).apply(*arguments) for x in problem.outputs]
+    # Padding may count among a matrix's columns.
+    acc, *others = (x[..., : problem.m, : problem.n] for x in arguments)
+    if problem.reductions:
+        values = _reducing_epilogue(problem, acc, *others)
+    else:
+        values = [_apply(x.expression, acc, *others) for x in problem.outputs]
     written = [
         jnp.full(x.size, math.nan, "c8" if problem.result.is_complex else "f4") for x in likes
     ]
-    for matrix, value in zip(problem.results, values, strict=True):
+    for (matrix, *_), value in zip(problem.sinks, values, strict=True):
         place = matrix.buffer - len(operands)
         assert likes[place].dtype == JAX_DTYPES[matrix.dtype]
         written[place] = write(written[place], matrix, value)
@@ -150,6 +192,13 @@ def run_elementwise(plan, formulas, device, operands, results):
 def run_row_sum(passes, device, x, result):
     sums = x.reshape(passes[0].rows, passes[0].length).astype(jnp.float32).sum(-1)
     return sums.reshape(result.shape).astype(result.dtype)
+
+
+def run_rescale(head, device, operands):
+    exponentials, maxima, *rest = operands
+    of_columns = maxima.T.repeat(head.span, 1)[:, : head.classes]
+    gradient = lax_steps.rescaled(exponentials[:, : head.classes], of_columns, Rescaling(*rest))
+    return exponentials.at[:, : head.classes].set(gradient.astype(exponentials.dtype))
 
 
 def run_quantize(plan, device, operands, dtype):
@@ -180,6 +229,7 @@ def install():
             mock.patch.object(lowering, "run_plan", run_plan),
             mock.patch.object(elementwise_lowering, "run_plan", run_elementwise),
             mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
+            mock.patch.object(rescale, "run_rescale", run_rescale),
             mock.patch.object(quantize_lowering, "run_plan", run_quantize),
             mock.patch.object(scaled_lowering, "run_step", cublaslt_model.run_step),
         ):

@@ -11,6 +11,7 @@ import jax_nuvec as nv
 from benchmarks.jobs.job import Job, program
 from benchmarks.transformers import layers
 from benchmarks.transformers.layers import Sizes, Weights
+from benchmarks.transformers.losses import Head, cross_entropy
 
 _DEPTH = 8
 _GPT2 = Sizes(width=768, hidden=3072, length=1024, heads=12, vocabulary=50257)
@@ -68,13 +69,13 @@ def _block(name: str, sizes: Sizes, batch: int) -> Job:
 def _language_model(
     name: str, weight_names: Collection[str], sizes: Sizes, depth: int, batch: int
 ) -> Job:
-    def loss(parameters: tuple[jax.Array, Weights], tokens: jax.Array) -> jax.Array:
+    def loss(
+        parameters: tuple[jax.Array, Weights], tokens: jax.Array, head: Head = cross_entropy
+    ) -> jax.Array:
         embedding, stacked = parameters
         layer = functools.partial(layers.layer, heads=sizes.heads)
         x = layers.scanned(layer, embedding[tokens], stacked)
-        logits, following = (x @ embedding.T).astype(jnp.float32), jnp.roll(tokens, -1, axis=1)
-        chosen = jnp.take_along_axis(logits, following[..., None], axis=-1)[..., 0]
-        return (jax.nn.logsumexp(logits, axis=-1) - chosen).mean()
+        return head(x, embedding.T, jnp.roll(tokens, -1, axis=1))
 
     def draw(key: jax.Array) -> tuple[Any, ...]:
         embedding_key, weights_key, tokens_key = jax.random.split(key, 3)
@@ -83,7 +84,8 @@ def _language_model(
         tokens = jax.random.randint(tokens_key, (batch, sizes.length), 0, sizes.vocabulary)
         return (embedding, stacked), tokens
 
-    return program(name, jax.grad(loss), draw, outside=jax.grad(nv.accelerate(loss)))
+    fused = nv.accelerate(jax.grad(functools.partial(loss, head=nv.linear_cross_entropy)))
+    return program(name, jax.grad(loss), draw, outside=jax.grad(nv.accelerate(loss)), loss=fused)
 
 
 def jobs(shrink: int) -> list[Job]:

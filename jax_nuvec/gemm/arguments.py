@@ -77,7 +77,9 @@ def result_tiles(
     """The outputs' matrices, then any mirror images of them, and the scheduler of their tiles."""
     sizes = problem.m, problem.n, problem.k
     tiles = scheduler(sizes, problem.batch, schedule, problem.part_depth, problem.groups)
-    results: list[Member] = [matrix_struct(x, x.dtype) for x in problem.destinations]
+    # C++ has no empty arrays.
+    destinations = problem.destinations or [problem.result]
+    results: list[Member] = [matrix_struct(x, x.dtype) for x in destinations]
     settings: Settings = {
         "TILE_M": tile.m,
         "TILE_N": tile.n,

@@ -6,8 +6,8 @@ from types import MappingProxyType
 
 from jax_nuvec.gemm.arguments import matrix_struct
 from jax_nuvec.gemm.problem import Matrix, Problem
-from jax_nuvec.runtime.arguments import Struct
-from jax_nuvec.runtime.source import Component
+from jax_nuvec.runtime.arguments import Member, Struct
+from jax_nuvec.runtime.source import Component, Settings
 
 
 def _input(matrix: Matrix) -> Struct:
@@ -24,11 +24,35 @@ def _evaluator(output: int, expression: str, values: dict[str, str]) -> str:
     named = (x for x in values if re.search(rf"\b{x}\b", expression))
     return f"""
   f32 operator()(OutputIndex<{output}>, f32 own, const Window& window, u32 row, u32 column,
-                 f32 other = 0) const {{
+                 f32 other = 0, const f32* reduced = nullptr) const {{
     const auto sum = whole_value<PARTS>(own, other, column);
     {"".join(f"const auto {x} = {values[x]};" for x in named)}
     return part_at({expression}, column);
   }}"""
+
+
+def leading_reductions(problem: Problem) -> int:
+    """How many must be complete before the other results are evaluated."""
+    named = re.findall(r"\br(\d+)\b", " ".join(x.expression for x in problem.sinks))
+    return max(map(int, named), default=-1) + 1
+
+
+def _reductions(problem: Problem) -> Component:
+    """For kernels/epilogue/row_reduction.cuh. The members are `Epilogue`'s."""
+    count = len(problem.reductions)
+    is_short = count > 0 and problem.n % problem.span > 0
+    settings: Settings = {"REDUCTIONS": count, "LAST_SPAN_IS_SHORT": is_short}
+    if not count:
+        declaration = "template <class, bool> class ReducingEpilogue;"
+        return Component({}, settings, {"reductions": declaration})
+    settings |= {
+        "SPAN": problem.span,
+        "LEADING_REDUCTIONS": leading_reductions(problem),
+        "MAXIMA": sum(x.is_maximum << i for i, x in enumerate(problem.reductions)),
+    }
+    results: list[Member] = [matrix_struct(x.matrix, "f32") for x in problem.reductions]
+    source = '#include "epilogue/row_reduction.cuh"'
+    return Component({"reductions": results}, settings, {"reductions": source})
 
 
 def epilogue(problem: Problem, staged: Mapping[int, int] = MappingProxyType({})) -> Component:
@@ -36,7 +60,9 @@ def epilogue(problem: Problem, staged: Mapping[int, int] = MappingProxyType({}))
     inputs = {f"input{i}": _input(matrix) for i, matrix in enumerate(problem.inputs)}
     reads = [f"{name}.read(window, row, column)" for name in inputs]
     values = {f"x{i}": x for i, x in enumerate(["other", *reads] if problem.gate else reads)}
-    calls = "".join(_evaluator(i, x.expression, values) for i, x in enumerate(problem.outputs))
+    values |= {f"r{i}": f"reduced[{i}]" for i in range(len(problem.reductions))}
+    values["column_index"] = "window.columns.first + column"
+    calls = "".join(_evaluator(i, x.expression, values) for i, x in enumerate(problem.sinks))
     kinds = {name: f"PrefetchedInput<{x.type}>" for name, x in inputs.items()}
     kinds |= {
         f"input{i}": f"StagedInput<{problem.inputs[i].dtype}, {x}>" for i, x in staged.items()
@@ -55,5 +81,9 @@ struct Epilogue {{
     return {{{"".join(f"{{{name}, window, staging}}," for name in inputs)}}};
   }}
 }};"""
-    members = {"epilogue": Struct("Epilogue", inputs)}
-    return Component(members, {"OUTPUTS": len(problem.outputs)}, {"epilogue": source})
+    reducing = _reductions(problem)
+    return Component(
+        {"epilogue": Struct("Epilogue", {**inputs, **reducing.members})},
+        {"OUTPUTS": len(problem.outputs), **reducing.settings},
+        {"epilogue": source, **reducing.sources},
+    )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax_nuvec.gemm.demand import Demand
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.passes.reduce import Reduce
+from jax_nuvec.gemm.passes.reduce_rows import ReduceRows
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile, TileSizes
 from jax_nuvec.gemm.workspace import Pass, Workspace
@@ -90,6 +91,8 @@ class Backend:
     """Whether its outputs may have strides of their own."""
     takes_padded_rows: bool = False
     """Whether it repacks only to align rows, so that XLA may pad them instead."""
+    reduces_rows: Callable[[Any], bool] = lambda plan: False
+    """Whether a plan's warps hold whole spans. Otherwise a pass applies a reducing epilogue."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,7 @@ class Plan:
     @property
     def passes_after(self) -> tuple[Pass, ...]:
         own = self.kernel.workspace.passes_after
-        if self.splits == 1:
+        if not self.kernel.problem.part_depth:
             return own
-        return *own, Reduce(self.first_slab or self.problem, self.kernel.problem)
+        last = ReduceRows if self.problem.reductions else Reduce
+        return *own, last(self.first_slab or self.problem, self.kernel.problem)

@@ -63,13 +63,20 @@ def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
         is_rearranged = choice.splits > 1
     if problem.groups and (is_rearranged or not backend.takes_groups):
         return None
+    if problem.reductions and choice.swapped:
+        return None
     return _build_oriented(choice, _oriented(problem, choice.swapped), device)
 
 
 def _build_oriented(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     granule = math.lcm(_PART_GRANULE, choice.tile.k)
     depth = round_up(ceil_div(problem.k, choice.splits), granule)
-    kernel = BACKENDS[choice.kernel].build(choice, split_along_k(problem, depth), device)
+    backend = BACKENDS[choice.kernel]
+    # The guard's fix-up may change any accumulator later, and its main loops leave no registers.
+    is_final = depth >= problem.k and not (problem.reductions and choice.method.is_guarded)
+    kernel = backend.build(choice, problem, device) if is_final else None
+    if not is_final or (kernel and problem.reductions and not backend.reduces_rows(kernel)):
+        kernel = backend.build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel)
 
 

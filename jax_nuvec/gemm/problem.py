@@ -201,7 +201,21 @@ class Output(NamedTuple):
 
     matrix: Matrix
     expression: str = "sum"
-    """CUDA, of the accumulator `sum` and of `x0`, `x1`, ...: the gate's, then the inputs."""
+    """CUDA, of the accumulator `sum` and of `x0`, `x1`, ...: the gate's, then the inputs.
+
+    Beside reductions it may also name `column_index`, and `r0`, `r1`, ...: their results for its
+    own row and span. Those that are named come first, and name none themselves.
+    """
+
+
+class Reduction(NamedTuple):
+    """A result of the epilogue that is reduced along rows, over every `Problem.span` columns."""
+
+    matrix: Matrix
+    """In f32, with a column for each span. Kernels write it fastest if its rows are neighbours."""
+    expression: str
+    is_maximum: bool = False
+    """Otherwise it is a sum. Both keep a NaN."""
 
 
 @dataclass(frozen=True)
@@ -227,6 +241,10 @@ class Problem:
     """Whether it needs registers of its own."""
     groups: Groups | None = None
     symmetry: Symmetry | None = None
+    reductions: tuple[Reduction, ...] = ()
+    """For a real, dense product with row-major outputs, of which it may then have none."""
+    span: int = 64
+    """64 or 128."""
 
     @property
     def parts(self) -> int:
@@ -257,11 +275,21 @@ class Problem:
 
     @property
     def result(self) -> Matrix:
-        return self.outputs[0].matrix
+        """Where nothing is stored, plans are laid out as for a result in the operands' dtype."""
+        if self.outputs:
+            return self.outputs[0].matrix
+        pitch, strides = round_up(self.n, self.span), (0,) * len(self.batch)
+        buffer = self.reductions[0].matrix.buffer
+        return Matrix(self.a.dtype, self.m, pitch, pitch, 1, strides, buffer)
 
     @property
     def results(self) -> tuple[Matrix, ...]:
         return tuple(output.matrix for output in self.outputs)
+
+    @property
+    def sinks(self) -> tuple[Output | Reduction, ...]:
+        """All that the epilogue gives, in the order of the buffers."""
+        return *self.outputs, *self.reductions
 
     @property
     def destinations(self) -> tuple[Matrix, ...]:
@@ -303,7 +331,8 @@ class Problem:
 
     @property
     def workspace_buffer(self) -> int:
-        return self.result.buffer if self.part_depth else self.results[-1].buffer + 1
+        last = self.sinks[-1].matrix.buffer
+        return last if self.part_depth else last + 1
 
     @property
     def swapped(self) -> Self:
@@ -330,6 +359,7 @@ class Problem:
             inputs=tuple(map(number, self.inputs)),
             groups=self.groups and self.groups._replace(buffer=next(numbers)),
             outputs=tuple(x._replace(matrix=number(x.matrix)) for x in self.outputs),
+            reductions=tuple(x._replace(matrix=number(x.matrix)) for x in self.reductions),
         )
 
     def of_one_array(self) -> Self:

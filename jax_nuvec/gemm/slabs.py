@@ -30,8 +30,13 @@ def _slab(problem: Problem, starts: Extents, sizes: Extents) -> Problem:
         offset_bytes = matrix.offset_bytes + offset * matrix.item_bytes
         return replace(matrix, rows=rows, columns=columns, offset_bytes=offset_bytes)
 
+    reduced = (
+        x._replace(matrix=part(x.matrix, first_m, m, 0, x.matrix.columns))
+        for x in problem.reductions
+    )
     return replace(
         problem.with_results(lambda x: part(x, first_m, m, first_n, n)),
+        reductions=tuple(reduced),
         batch=tuple(batch),
         a=part(problem.a, first_m, m, 0, problem.k),
         b=part(problem.b, first_n, n, 0, problem.k),
@@ -60,6 +65,8 @@ def _halves(slab: Problem) -> Iterator[Problem]:
         first_axis += 1
     # A slab of a symmetric result would have its mirror image in another.
     end = len(slab.batch) if slab.symmetry else len(sizes)
+    # A reducing epilogue counts its columns from the first.
+    end -= bool(slab.reductions)
     for axis, size in enumerate(sizes[first_axis:end], first_axis):
         half = round_up(ceil_div(size, 2), 1 if axis < len(slab.batch) else _GRANULE)
         if half < size:

@@ -106,7 +106,7 @@ def shifted_staging_bytes(warp_tile_n: int, problem: Problem) -> int:
     """What a warp needs to store as shifted_rows.cuh does, or 0 where that does not pay."""
     result = problem.result
     is_unaligned = result.longest_run(16) * result.item_bytes < TMA_ALIGNMENT
-    is_by_rows = result.is_row_major and not problem.symmetry
+    is_by_rows = result.is_row_major and not (problem.symmetry or problem.reductions)
     if not (is_unaligned and is_by_rows and warp_tile_n * result.item_bytes > CACHE_LINE):
         return 0
     return WARP_TILE_M * (widest_swizzle(warp_tile_n * result.item_bytes) + SECTOR_BYTES)

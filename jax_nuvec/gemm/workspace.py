@@ -70,7 +70,9 @@ def usual_workspace_limit(problem: Problem) -> int:
         return _SPARE_BYTES
     # A complex operand's copy may hold each value twice.
     copies = 2 if problem.a.is_complex and problem.b.is_complex else 1
-    return copies * (problem.bytes_of(problem.a) + problem.bytes_of(problem.b)) + _SPARE_BYTES
+    operands = copies * (problem.bytes_of(problem.a) + problem.bytes_of(problem.b))
+    accumulators = 4 * problem.matrices * problem.m * problem.n if problem.reductions else 0
+    return operands + accumulators + _SPARE_BYTES
 
 
 def _dense(
@@ -95,8 +97,6 @@ def transposes_partials(result: Matrix) -> bool:
 @functools.lru_cache(maxsize=256)
 def split_along_k(problem: Problem, depth: int) -> Problem:
     """The products of the parts of K, as f32 matrices at the start of the workspace."""
-    if depth >= problem.k:
-        return problem
     kept = len(problem.batch) if problem.matrices > 1 else 0
     batch = *problem.batch[:kept], ceil_div(problem.k, depth)
     a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
@@ -119,7 +119,7 @@ class Allocator:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.size = problem, 0
         if problem.part_depth:
-            self.size = 4 * problem.result.batch_strides[-1] * problem.batch[-1]
+            self.size = problem.bytes_of(problem.result)
 
     def reserve(self, size: int) -> int:
         offset = round_up(self.size, CACHE_LINE)

@@ -74,7 +74,7 @@ class Site:
             scope=str(self.names),
             source=self.source,
             phase=self.phase,
-            repeats=self.repeats,
+            repeats=record.repeats * self.repeats,
             _shards=record._shards * self.shards,
         )
 

@@ -9,7 +9,7 @@ from benchmarks import tables
 from benchmarks.__main__ import main
 from benchmarks.jobs import measuring
 from benchmarks.lines import read_results
-from benchmarks.transformers import products, programs
+from benchmarks.transformers import losses, products, programs
 
 SHRINK = 256
 
@@ -26,7 +26,8 @@ def test_every_job_traces_at_its_full_size():
             jax.eval_shape(fn, *arguments)
         return sum(x.size for x in jax.tree.leaves(arguments))
 
-    assert {job.name: values(job) >> 20 for job in (*products.jobs(1), *programs.jobs(1))} == {
+    jobs = *products.jobs(1), *programs.jobs(1), *losses.jobs(1)
+    assert {job.name: values(job) >> 20 for job in jobs} == {
         "two dtypes, 8192x4096x4096": 80,
         "two dtypes, 8 groups 8192x2048x2048": 64,
         "decode, 8 layers": 1344,
@@ -34,6 +35,8 @@ def test_every_job_traces_at_its_full_size():
         "llama-8b block": 264,
         "gpt2 bf16": 117,
         "llama-1b bf16": 1274,
+        "loss, 8192x768x50257": 42,
+        "loss, 32768x2560x128256": 393,
     }
 
 

@@ -11,6 +11,7 @@ import simulation
 from checks import ON_GPU
 
 from emulation import run_program
+from jax_nuvec.ops.cross_entropy import rescale
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
@@ -32,6 +33,7 @@ _REAL_FUNCTIONS = {
     "run_plan": lowering.run_plan,
     "run_elementwise": elementwise_lowering.run_plan,
     "run_row_sum": row_sum_lowering.run_plan,
+    "run_rescale": rescale.run_rescale,
     "run_quantize": quantize_lowering.run_plan,
 }
 # Part of jit's cache key, so that emulated and simulated calls never share an executable.

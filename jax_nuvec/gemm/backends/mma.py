@@ -230,4 +230,5 @@ BACKEND = Backend(
     invariant_depths=range(sys.maxsize),
     takes_groups=True,
     mirrors=True,
+    reduces_rows=lambda plan: plan.warp_tile[1] % plan.problem.span == 0,
 )

@@ -15,5 +15,5 @@ void for_each_output(Visit visit) {
 // Defines `struct Epilogue`: its inputs, operator()(output, sum, window, row, column, other), and
 // prefetch(window, staging), which gives the same operator over prefetched and staged inputs. Both
 // have begin_subtile(window, index). `other` is the gate's accumulator, or a complex value's other
-// part.
+// part. Row reductions count as outputs after the OUTPUTS that are stored.
 #include "generated/epilogue.cuh"

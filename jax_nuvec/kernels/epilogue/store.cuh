@@ -9,6 +9,9 @@
 #include "mainloop/accumulators.cuh"
 #include "ptx/tma.cuh"
 
+// Declares ReducingEpilogue, and defines it if there are REDUCTIONS.
+#include "generated/reductions.cuh"
+
 class WarpTileStore {
   static constexpr int SUBTILES = WARP_TILE_N / SUBTILE_N;
   static constexpr int SUBTILE_BYTES = WARP_TILE_M * SUBTILE_N * sizeof(Result);
@@ -30,6 +33,7 @@ class WarpTileStore {
   };
 
   using Subtile = Bits<SUBTILE_BYTES / WARP>;
+  using Subtiles = Subtile[OUTPUTS > 0 ? OUTPUTS : 1];
 
  public:
   WarpTileStore(const tma::Map* maps, const Matrix<Result>* results, const Shape& shape,
@@ -37,8 +41,8 @@ class WarpTileStore {
       : maps_(maps), results_(results), shape_(shape), staging_(staging) {}
 
   // `epilogue` may hold this tile's inputs, so mirror images read theirs by `anywhere`.
-  template <class Finish>
-  void accept(const Accumulators& acc, Finish& epilogue, const Epilogue& anywhere,
+  template <class Finish, class Anywhere>
+  void accept(const Accumulators& acc, Finish& epilogue, const Anywhere& anywhere,
               const Tile& warp_tile) {
     flush();
     if constexpr (MIRRORS) write<0, OUTPUTS, 0, MIRRORS>(acc, anywhere, warp_tile);
@@ -46,7 +50,15 @@ class WarpTileStore {
     if constexpr (SHIFTS_ROWS)
       for_each_output<1>(
           [&](auto output) { write<output.VALUE, output.VALUE + 1, 0>(acc, epilogue, warp_tile); });
-    write<0, SHIFTS_ROWS ? 1 : OUTPUTS, HELD_SUBTILES>(acc, epilogue, warp_tile);
+    if constexpr (REDUCTIONS > 0) {
+      if (LAST_SPAN_IS_SHORT && warp_tile.column + WARP_TILE_N > Index(shape_.n)) {
+        write_reducing<LAST_SPAN_IS_SHORT>(acc, epilogue, anywhere.reductions, warp_tile);
+      } else {
+        write_reducing<false>(acc, epilogue, anywhere.reductions, warp_tile);
+      }
+    } else {
+      write<0, SHIFTS_ROWS ? 1 : OUTPUTS, HELD_SUBTILES>(acc, epilogue, warp_tile);
+    }
     held_count_ = HELD_SUBTILES;
   }
 
@@ -88,13 +100,18 @@ class WarpTileStore {
 #pragma unroll
     for (int index = 0; index < SUBTILES; ++index) {
       epilogue.begin_subtile({shape_, tile}, index);
-      Subtile subtiles[OUTPUTS];
+      Subtiles subtiles;
 #pragma unroll
-      for (int i = 0; i < PER_LANE; i += PER_WORD)
+      for (int i = 0; i < PER_LANE; i += PER_WORD) {
         for_each_output<FIRST, END>([&](auto output) {
           subtiles[output.VALUE].at[i / PER_WORD] =
               finish_word<MIRROR>(output, acc, epilogue, tile, index * PER_LANE + i);
         });
+        if constexpr (REDUCTIONS > 0) {
+#pragma unroll
+          for (int j = i; j < i + PER_WORD; ++j) epilogue.reduce(index * PER_LANE + j);
+        }
+      }
       next_.column = tile.column + index * SUBTILE_N;
       if (index < SUBTILES - HELD) {
         write_subtiles<FIRST, END, MIRROR>(subtiles);
@@ -106,10 +123,17 @@ class WarpTileStore {
     next_.column = tile.column + (SUBTILES - HELD) * SUBTILE_N;
   }
 
+  template <bool IS_CUT, class Finish>
+  void write_reducing(const Accumulators& acc, Finish& epilogue, const Matrix<f32>* reductions,
+                      const Tile& tile) {
+    ReducingEpilogue<Finish, IS_CUT> reducing(epilogue, acc, reductions, {shape_, tile});
+    write<0, OUTPUTS, HELD_SUBTILES>(acc, reducing, tile);
+  }
+
   // As many at a time as there are buffers. The compiler puts off an output's last steps until it
   // is staged, and holds their operands meanwhile.
   template <int FIRST, int END, bool MIRROR>
-  void write_subtiles(const Subtile (&subtiles)[OUTPUTS]) {
+  void write_subtiles(const Subtiles& subtiles) {
     constexpr int COUNT = END - FIRST <= BUFFERS ? END - FIRST : 1;
     if constexpr (COUNT > 0) {
       wait_for_buffers<BUFFERS - COUNT>();

@@ -98,6 +98,16 @@ inline f32 max_or_nan(f32 x, f32 y) {
   return larger;
 }
 
+// Within two ulps, besides the rounding of its exponent. Subnormal results are zero.
+inline f32 fast_exp(f32 x) {
+  f32 power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
+
+// Unlike `?:`, it evaluates both, and so leaves their common steps outside any branch.
+inline f32 select(bool condition, f32 x, f32 y) { return condition ? x : y; }
+
 inline bool is_finite(f32 x) { return fabsf(x) <= 0x1.fffffep127f; }
 
 // Moves `partial` into `total` and leaves the rounding error behind to seed the next partial sum,

@@ -1,6 +1,5 @@
 """On explicit axes the types say where every array lies, so a product becomes a `shard_map`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,8 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jax_nuvec.jaxprs.views import shape_of
-from jax_nuvec.ops.base.contraction import Labels
 from jax_nuvec.ops.sharding.layouts import Layout, Spread
-from jax_nuvec.ops.sharding.shards import ShardedViews
+from jax_nuvec.ops.sharding.shards import Sharded, ShardedViews, StoredLabels
 
 
 def mesh_of(ctx: Any) -> AbstractMesh:
@@ -26,33 +24,35 @@ def if_explicit(ctx: Any) -> AbstractMesh | None:
     return mesh if kinds - {AxisType.Manual} == {AxisType.Explicit} else None
 
 
-def _spread(aval: Any, labels: Labels, mesh: AbstractMesh) -> Spread:
+def spread_of(aval: Any, labels: StoredLabels, mesh: AbstractMesh) -> Spread:
     entries = (x if isinstance(x, tuple) else (x,) for x in aval.sharding.spec.partitions)
     return {
         label: tuple(axis for axis in axes if axis is not None and mesh.shape[axis] > 1)
         for label, axes in zip(labels, entries, strict=True)
+        if label is not None
     }
 
 
 def layout_of(sharded: ShardedViews, mesh: AbstractMesh) -> Layout:
     pairs = zip(sharded.avals, sharded.contraction.of_operands(len(sharded.avals)), strict=True)
-    return sharded.layout(mesh.shape, [_spread(aval, labels, mesh) for aval, labels in pairs])
+    return sharded.layout(mesh.shape, [spread_of(aval, labels, mesh) for aval, labels in pairs])
 
 
 def lower(
-    ctx: Any, sources: Sequence[Any], sharded: ShardedViews, layout: Layout, mesh: AbstractMesh
+    ctx: Any, sources: Sequence[Any], sharded: Sharded, layout: Layout, mesh: AbstractMesh
 ) -> Any:
-    *in_specs, out_spec = sharded.specs(layout)
+    specs = sharded.specs(layout)
+    in_specs, out_specs = specs[: len(sources)], specs[len(sources) :]
     on_shards = jax.shard_map(
-        functools.partial(sharded.run, layout),
+        lambda *shards: jax.tree.leaves(sharded.run(layout, *shards)),
         in_specs=tuple(in_specs),
-        out_specs=out_spec,
+        out_specs=out_specs,
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
 
-    def call(*arrays: jax.Array) -> jax.Array:
-        return jax.reshard(on_shards(*arrays), ctx.avals_out[0].sharding.spec)
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.reshard(on_shards(*arrays), [aval.sharding.spec for aval in ctx.avals_out])
 
     # XLA moves each source from where it lies to where shard_map takes it.
     avals = [
@@ -60,4 +60,4 @@ def lower(
         for source, aval, spec in zip(sources, sharded.avals, in_specs, strict=False)
     ]
     with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(call, multiple_results=False)(ctx.replace(avals_in=avals), *sources)
+        return mlir.lower_fun(call)(ctx.replace(avals_in=avals), *sources)

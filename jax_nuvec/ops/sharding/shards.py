@@ -102,7 +102,7 @@ def _viewed(x: jax.Array, stored: StoredLabels, sizes: Mapping[int, int]) -> jax
     return lax.broadcast_in_dim(x, tuple(sizes.values()), positions(order, tuple(sizes)))
 
 
-def _without_padding(x: jax.Array, labels: Labels, layout: Layout) -> jax.Array:
+def without_padding(x: jax.Array, labels: Labels, layout: Layout) -> jax.Array:
     """The padding of an uneven shard is undefined, so it is zeroed before it is summed."""
     for label in layout.contraction.summed:
         axis, size, mesh_axes = labels.index(label), layout.sizes[label], layout.work[label]
@@ -136,7 +136,7 @@ class ShardedViews(Sharded):
         """One device's a, b and inputs."""
         contraction, sizes = self.contraction, layout.local_sizes(layout.work)
         operands = [
-            _without_padding(_viewed(x, stored, {i: sizes[i] for i in labels}), labels, layout)
+            without_padding(_viewed(x, stored, {i: sizes[i] for i in labels}), labels, layout)
             for x, stored, labels in zip(shards, self.stored, contraction[:2], strict=False)
         ]
         for x, stored in zip(shards[2:], self.stored[2:], strict=False):

@@ -17,6 +17,7 @@ from jax_nuvec.jaxprs.inlining import inlined, substituted
 from jax_nuvec.jaxprs.ordering import in_dependency_order
 from jax_nuvec.ops.base.precision import Precision
 from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.cross_entropy.reference import Loss
 from jax_nuvec.ops.dot.reference import Product
 from jax_nuvec.ops.fp8.recipes import Recipe, multiply_in_fp8
 from jax_nuvec.ops.ragged.primitive import multiply_groups
@@ -151,9 +152,9 @@ def with_steps_in_sight(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _noting(eqn: JaxprEqn, notes: Sequence[str]) -> JaxprEqn:
-    """For a product of ours."""
-    product = eqn.params["product"]
-    return eqn.replace(params={"product": replace(product, options=product.options.noting(*notes))})
+    """For a product or a loss of ours."""
+    ((name, how),) = eqn.params.items()
+    return eqn.replace(params={name: replace(how, options=how.options.noting(*notes))})
 
 
 def named_for_policy(rules: Rules, jaxpr: Jaxpr) -> Jaxpr:
@@ -180,6 +181,8 @@ def replace_products(
     for index, eqn in enumerate(jaxpr.eqns):
         if is_our_product(eqn) and (notes := choose_recipe(rules, eqn)[1]):
             stand_ins[index] = [_noting(eqn, notes)]
+        elif rules.fp8 is not None and isinstance(eqn.params.get("loss"), Loss):
+            stand_ins[index] = [_noting(eqn, ["not FP8, since the loss has no FP8 form"])]
         elif eqn.primitive is lax.dot_general_p and labels_of(eqn.invars, from_fp8) == (True, True):
             stand_ins[index] = mark_as_left(eqn, own_fp8.REASON, rules.options)
         elif is_lax_product(eqn):

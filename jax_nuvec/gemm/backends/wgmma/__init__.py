@@ -17,4 +17,5 @@ BACKEND = Backend(
     takes_groups=True,
     mirrors=True,
     takes_padded_rows=True,
+    reduces_rows=lambda plan: plan.tile.n % plan.problem.span == 0,
 )

@@ -60,6 +60,7 @@ def _store_cycles(plan: WgmmaPlan, rate: Any) -> float:
             cycles += rate.staged_input_cycles
         else:
             cycles += rate.whole_input_cycles if matrix.is_whole else rate.input_cycles
+    cycles += rate.input_cycles * len(plan.problem.reductions)
     if plan.problem.has_heavy_epilogue:
         cycles += rate.heavy_cycles
     if plan.method.is_guarded:

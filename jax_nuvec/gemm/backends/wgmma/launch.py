@@ -145,7 +145,9 @@ def _input_registers(plan: WgmmaPlan, place: int) -> int:
     if matrix.column_stride == 0:
         return 2 if matrix.row_stride else 1
     is_held = matrix.row_stride == 0 and matrix.longest_run(2) == 2
-    return ceil_div(plan.tile.n * matrix.item_bytes, CACHE_LINE) if is_held else 12
+    if is_held:
+        return ceil_div(plan.tile.n * matrix.item_bytes, CACHE_LINE)
+    return 6 * matrix.item_bytes
 
 
 def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
@@ -156,7 +158,8 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     problem = plan.problem
     has_next_tile = plan.schedule.total * plan.choice.cluster > blocks
     is_narrow = problem.wider.item_bytes == problem.result.item_bytes == 2
-    if plan.choice.ping_pong or (plan.staged_inputs and len(problem.outputs) > 1):
+    has_much_to_store = plan.staged_inputs and len(problem.outputs) > 1
+    if plan.choice.ping_pong or has_much_to_store or not problem.outputs:
         return 0
     # Without TMA, deferred stores need a few main-loop steps to overlap with.
     if not (is_narrow and has_next_tile and (plan.stores_by_tma or plan.steps > 3)):
@@ -165,6 +168,7 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     spare -= 4 + max(4, sum(_input_registers(plan, i) for i in range(len(problem.inputs))))
     if problem.has_heavy_epilogue:
         spare -= _HEAVY_EPILOGUE_REGISTERS
+    spare -= 4 * len(problem.reductions)
     return max(0, min(plan.tile.n // plan.subtile_n, spare // (plan.subtile_bytes // 128)))
 
 
@@ -173,7 +177,8 @@ def launch(plan: WgmmaPlan) -> Launch:
     maps = {"a_maps": _operand_maps(plan, a, plan.a_rows, 1, plan.trims[0]), "b_maps": []}
     for weight in filter(None, [b, problem.gate]):
         maps["b_maps"] += _operand_maps(plan, weight, plan.tile.n, choice.cluster, plan.trims[1])
-    maps["result_maps"] = [_result_map(plan, x, maps["a_maps"][0]) for x in problem.destinations]
+    unused = maps["a_maps"][0]
+    maps["result_maps"] = [_result_map(plan, x, unused) for x in problem.destinations] or [unused]
     grid = Grid(_blocks(plan), plan.threads, plan.shared_bytes, choice.cluster)
     settings = store_settings(problem, plan.tile.n, plan.staging_bytes, plan.device)
     settings |= {

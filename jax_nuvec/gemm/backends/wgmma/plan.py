@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from jax_nuvec.gemm.epilogue_source import leading_reductions
 from jax_nuvec.gemm.methods.base import Method, WgmmaLoop
 from jax_nuvec.gemm.plan import Choice, KernelPlan
 from jax_nuvec.gemm.problem import (
@@ -181,6 +182,8 @@ class WgmmaPlan(KernelPlan):
         """The bytes of a warp's buffer for each input that staged_input.cuh reads, by its place."""
         problem = self.problem
         is_plain = problem.result.is_row_major and problem.parts == 1 and not problem.symmetry
+        # A leading reduction reads a whole span, and only a subtile is staged.
+        is_plain &= not leading_reductions(problem)
         if not (is_plain and self.stores_by_tma) or self.method.is_guarded:
             return {}
         sizes = {
@@ -247,7 +250,7 @@ class WgmmaPlan(KernelPlan):
         if problem.groups or self.choice.cluster > 1 or problem.symmetry:
             return False, False
         # Keeping the partial sums in L2 matters more than an operand that is shared.
-        if problem.part_depth:
+        if problem.depth < problem.k:
             return True, True
         a, b = (x.own_batch(problem.batch) == problem.batch for x in (problem.a, problem.b))
         return a and schedule.across == 1, b and schedule.down == 1
@@ -266,6 +269,7 @@ def _serves_ping_pong(plan: WgmmaPlan) -> bool:
     inputs = sum(x.is_whole for x in plan.problem.inputs)
     subtiles = (inputs + len(plan.problem.outputs)) * plan.subtile_bytes // CACHE_LINE
     has_room = not inputs or plan.spare_registers >= subtiles + _STEP_REGISTERS
+    has_room &= not plan.problem.reductions or plan.spare_registers >= 2 * _STEP_REGISTERS
     is_plain = plan.loop.serves_ping_pong and not plan.a_in_registers
     return is_plain and has_room and plan.choice.resident == 1
 
@@ -318,7 +322,8 @@ def _usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
 def _has_much_to_hide(problem: Problem) -> bool:
     """Held subtiles hide a plain store, and leave the registers to a larger tile."""
     reads_a_matrix = any(x.is_whole for x in problem.inputs)
-    return problem.has_heavy_epilogue or reads_a_matrix or len(problem.outputs) > 1
+    has_several = len(problem.outputs) > 1 or bool(problem.reductions)
+    return problem.has_heavy_epilogue or reads_a_matrix or has_several
 
 
 def choices(

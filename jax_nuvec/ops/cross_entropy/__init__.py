@@ -1,0 +1,1 @@
+"""The cross-entropy of `x @ w`, and its gradients, without the logits."""

@@ -1,0 +1,216 @@
+"""The loss and its gradients on one device, a chunk of tokens at a time.
+
+A chunk's first product leaves exponentials against the largest logit of each span of classes. Once
+the spans' sums have given the loss, the exponentials are rescaled into the logits' gradient, which
+the other two products read.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_nuvec.gemm.problem import ceil_div, round_up
+from jax_nuvec.ops.cross_entropy.reference import Loss, Operands, without_ignored
+
+# Each chunk reads and writes the whole of w's gradient, which takes this many tokens to outweigh.
+_USUAL_TOKENS = 4096
+# Narrower chunks take more tokens, to outweigh their launches.
+_USUAL_BYTES = 256 << 20
+_TILE_ROWS = 256
+
+
+def headroom(dtype: np.dtype) -> float:
+    """What values of at most 1 are multiplied by before rounding, so that small ones keep bits."""
+    return 2.0**15 if dtype == np.float16 else 1.0
+
+
+class Spans(NamedTuple):
+    """Each is spans × tokens."""
+
+    maxima: jax.Array
+    others: jax.Array
+    """The sums of exp(logit - maximum), without the label's."""
+    picked: jax.Array
+    """The label's logit in its span, and 0 in the others."""
+
+
+class Rescaling(NamedTuple):
+    """For each token, what makes its exponentials the gradient of its logits."""
+
+    largest: jax.Array
+    factor: jax.Array
+    """Of exp(logit - largest). Where it is 0, so is the gradient, NaN or not."""
+    labels: jax.Array
+    at_label: jax.Array
+    """Takes the place of the label's exponential."""
+
+
+@dataclass(frozen=True)
+class Steps(ABC):
+    """Does the large work of a chunk."""
+
+    loss: Loss
+    is_transposed: bool
+    """Whether w is given as classes × features. Its gradient then is too."""
+    repeats: int = 1
+    """How many chunks share the call."""
+
+    def prepared(self, w: jax.Array) -> jax.Array:
+        """What the other steps are given for w."""
+        return w
+
+    def sum_over_spans(self, x: jax.Array) -> jax.Array:
+        return x.sum(0)
+
+    @abstractmethod
+    def exponentials(
+        self, x: jax.Array, w: jax.Array, labels: jax.Array, softcap: jax.Array
+    ) -> tuple[Any, Spans]:
+        """With `headroom`, times the softcap's slope. Without gradients they may be None."""
+
+    @abstractmethod
+    def rescaled(self, exponentials: Any, maxima: jax.Array, how: Rescaling) -> jax.Array: ...
+
+    @abstractmethod
+    def gradient_of_x(self, gradient: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array: ...
+
+    @abstractmethod
+    def gradient_of_w(
+        self, gradient: jax.Array, x: jax.Array, scale: jax.Array, total: Any, *, is_last: bool
+    ) -> jax.Array:
+        """Added to `total`, unless that is None. Only the last is rounded."""
+
+
+def tokens_per_chunk(tokens: int, token_bytes: int, limit: int | None) -> int:
+    """As equal as whole tiles allow."""
+    most = max(_USUAL_TOKENS, _USUAL_BYTES // token_bytes)
+    most = most if limit is None else min(most, limit // token_bytes)
+    if most == 0:
+        raise ValueError(
+            f"linear_cross_entropy needs {token_bytes:,} bytes for one token, which is over"
+            f" max_workspace_bytes={limit:,}. Raise it with options()."
+        )
+    most -= most % _TILE_ROWS if most > _TILE_ROWS else 0
+    return min(round_up(ceil_div(tokens, ceil_div(tokens, most)), _TILE_ROWS), most, tokens)
+
+
+class _Softmax(NamedTuple):
+    """Of each token, over the classes of every device."""
+
+    largest: jax.Array
+    others: jax.Array
+    picked: jax.Array
+
+    @property
+    def at_label(self) -> jax.Array:
+        return jnp.exp(self.picked - self.largest)
+
+    @property
+    def total(self) -> jax.Array:
+        return self.others + self.at_label
+
+    @property
+    def log_z(self) -> jax.Array:
+        return self.largest + jnp.log(self.total)
+
+    def losses(self, z_loss: jax.Array) -> jax.Array:
+        gap = self.largest - self.picked
+        entropy = jnp.where(gap == 0, jnp.log1p(self.others), jnp.log(self.total) + gap)
+        return entropy + z_loss * self.log_z * self.log_z
+
+
+def _softmax(steps: Steps, spans: Spans, class_axes: tuple[Hashable, ...]) -> _Softmax:
+    largest = lax.pmax(spans.maxima.max(0), class_axes)
+    others = steps.sum_over_spans(spans.others * jnp.exp(spans.maxima - largest[None]))
+    return _Softmax(largest, *lax.psum((others, spans.picked.sum(0)), class_axes))
+
+
+def _common_scale(bounds: jax.Array, loss: Loss) -> jax.Array:
+    """What the products' epilogues take over. Equal weights then add no rounding of their own."""
+    largest = jnp.where(jnp.isfinite(bounds), bounds, 0).max()
+    if loss.options.batch_invariant:
+        largest = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1])
+    return jnp.where(largest > 2.0**-100, largest, 1)
+
+
+def _rescaling(
+    softmax: _Softmax, chunk: Operands[jax.Array], labels: jax.Array, loss: Loss
+) -> tuple[Rescaling, jax.Array]:
+    """Also gives the scale that it leaves out."""
+    (z_loss, softcap), room = chunk.scalars, headroom(chunk.x.dtype)
+    pull = 2 * z_loss * softmax.log_z
+
+    def counted(x: jax.Array) -> jax.Array:
+        return jnp.where(chunk.labels >= 0, x, 0)
+
+    scale = _common_scale(counted(abs(chunk.weights) * (1 + abs(pull))), loss)
+    share = chunk.weights / scale / softmax.total
+    # p - 1 as the other classes' share, which a confident token would otherwise lose.
+    at_label = room * share * (pull * softmax.at_label - softmax.others)
+    if loss.has_softcap:
+        at_label *= 1 - jnp.square(softmax.picked / softcap)
+    how = Rescaling(softmax.largest, counted(share * (1 + pull)), labels, counted(at_label))
+    return how, scale / room
+
+
+class _Results(NamedTuple):
+    losses: jax.Array
+    of_x: jax.Array | None
+    of_w: jax.Array | None
+
+
+def in_chunks(
+    steps: Steps, operands: Operands[jax.Array], size: int, class_axes: tuple[Hashable, ...] = ()
+) -> list[jax.Array]:
+    """For a matrix of tokens. The devices along `class_axes` hold equal shares of the classes."""
+    loss, tokens = steps.loss, len(operands.x)
+    (has_of_x, has_of_w), w = loss.has_gradients, steps.prepared(operands.w)
+    classes = operands.w.shape[0 if steps.is_transposed else 1]
+    first_class = lax.axis_index(class_axes) * classes if class_axes else 0
+
+    def add(steps: Steps, labels: jax.Array, start: Any, length: int, done: _Results) -> _Results:
+        x, labels, weights = (
+            lax.dynamic_slice_in_dim(x, start, length)
+            for x in (operands.x, labels, operands.weights)
+        )
+        x = without_ignored(x, labels) if has_of_w else x
+        own = labels - first_class
+        own = jnp.where(own < classes, own, -1)
+        exponentials, spans = steps.exponentials(x, w, own, operands.scalars[1])
+        softmax = _softmax(steps, spans, class_axes)
+        losses = jnp.where(labels >= 0, softmax.losses(operands.scalars[0]), 0)
+        done = done._replace(losses=lax.dynamic_update_slice_in_dim(done.losses, losses, start, 0))
+        if not (has_of_x or has_of_w):
+            return done
+        chunk = Operands(x, w, labels, weights, operands.scalars)
+        how, scale = _rescaling(softmax, chunk, own, loss)
+        gradient = steps.rescaled(exponentials, spans.maxima, how)
+        if done.of_x is not None:
+            of_x = steps.gradient_of_x(gradient, w, scale)
+            done = done._replace(of_x=lax.dynamic_update_slice_in_dim(done.of_x, of_x, start, 0))
+        if has_of_w:
+            is_last = isinstance(start, int) and start + length == tokens
+            of_w = steps.gradient_of_w(gradient, x, scale, done.of_w, is_last=is_last)
+            done = done._replace(of_w=of_w)
+        return done
+
+    of_x = jnp.zeros(operands.x.shape, loss.gradient_dtype) if has_of_x else None
+    labels, done = operands.labels, _Results(jnp.zeros_like(operands.weights), of_x, None)
+    # Outside the loop, the first chunk reads no total, and the last writes the rounded one.
+    last = (tokens - 1) // size
+    first = min(int(has_of_w), last)
+    if first:
+        # The barriers keep XLA from starting a chunk early, and so holding two.
+        labels, done = lax.optimization_barrier((labels, add(steps, labels, 0, size, done)))
+    if first < last:
+        looped = replace(steps, repeats=last - first)
+        done = lax.fori_loop(first, last, lambda i, x: add(looped, labels, i * size, size, x), done)
+        labels, done = lax.optimization_barrier((labels, done))
+    done = add(steps, labels, last * size, tokens - last * size, done)
+    return [x for x in done if x is not None]

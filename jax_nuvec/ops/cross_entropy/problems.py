@@ -1,0 +1,113 @@
+"""A chunk's three products, as the planner takes them."""
+
+from dataclasses import dataclass, replace
+
+from jax_nuvec.gemm.problem import (
+    CACHE_LINE,
+    ITEM_BYTES,
+    TMA_ALIGNMENT,
+    Accuracy,
+    Matrix,
+    Output,
+    Problem,
+    Reduction,
+    ceil_div,
+    round_up,
+)
+from jax_nuvec.jaxprs.views import dense_strides
+from jax_nuvec.ops.base.precision import JAX_DTYPES
+from jax_nuvec.ops.cross_entropy.chunks import headroom
+
+
+def _matrix(dtype: str, rows: int, columns: int, pitch: int | None = None) -> Matrix:
+    row_stride, column_stride = dense_strides((rows, pitch or columns))
+    return Matrix(dtype, rows, columns, row_stride, column_stride, (0,))
+
+
+def _broadcast(dtype: str, like: Matrix, row_stride: int = 0) -> Matrix:
+    return Matrix(dtype, like.rows, like.columns, row_stride, 0, (0,))
+
+
+@dataclass(frozen=True)
+class Head:
+    """What every chunk shares."""
+
+    dtype: str
+    features: int
+    classes: int
+    is_transposed: bool
+    accuracy: Accuracy
+    span: int
+
+    @property
+    def pitch(self) -> int:
+        """Of our own rows of classes. They count as this wide when written, so that TMA can."""
+        return round_up(self.classes, CACHE_LINE // ITEM_BYTES[self.dtype])
+
+    @property
+    def pads_w(self) -> bool:
+        """Once, where every product would otherwise repack it."""
+        is_aligned = self.classes * ITEM_BYTES[self.dtype] % TMA_ALIGNMENT == 0
+        return self.dtype != "f32" and not (self.is_transposed or is_aligned)
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.classes, self.span)
+
+    def _like_w(self, dtype: str, columns: int, pitch: int | None) -> Matrix:
+        """Features × classes."""
+        if self.is_transposed:
+            return _matrix(dtype, self.classes, self.features).transposed
+        return _matrix(dtype, self.features, columns, pitch)
+
+    @property
+    def _w(self) -> Matrix:
+        return self._like_w(self.dtype, self.classes, self.pitch if self.pads_w else None)
+
+    def _gradient(self, tokens: int) -> Matrix:
+        return _matrix(self.dtype, tokens, self.classes, self.pitch)
+
+    def logits(self, tokens: int, *, has_softcap: bool, is_stored: bool) -> Problem:
+        """Its inputs are the labels' bits, and then the softcap and its reciprocal."""
+        stored = _matrix(self.dtype, tokens, self.pitch)
+        inputs = [_broadcast("f32", stored, int(tokens > 1))]
+        logit, slope = "sum", ""
+        if has_softcap:
+            inputs += [_broadcast("f32", stored)] * 2
+            logit = "(x1 * tanhf(sum * x2))"
+            slope = f" * fmaf({logit} * x2, -({logit} * x2), 1.f)"
+        # A span of -inf has exponentials of zero.
+        exponential = f"fast_exp({logit} - fmaxf(r0, -3.4028234e38f))"
+        is_label = "column_index == __float_as_uint(x0)"
+        of_spans = _matrix("f32", self.spans, tokens).transposed
+        reductions = (
+            Reduction(of_spans, logit, is_maximum=True),
+            Reduction(of_spans, f"select({is_label}, 0.f, {exponential})"),
+            Reduction(of_spans, f"select({is_label}, {logit}, 0.f)"),
+        )
+        output = Output(stored, f"{exponential}{slope} * {headroom(JAX_DTYPES[self.dtype])}f")
+        return Problem(
+            *((1,), _matrix(self.dtype, tokens, self.features), self._w.transposed),
+            (output,) if is_stored else (),
+            self.accuracy,
+            tuple(inputs),
+            has_heavy_epilogue=True,
+            reductions=reductions,
+            span=self.span,
+        ).numbered()
+
+    def _scaled(self, a: Matrix, b: Matrix, result: Matrix, total: Matrix | None = None) -> Problem:
+        inputs = _broadcast("f32", result), *filter(None, [total])
+        output = Output(result, "fmaf(sum, x0, x1)" if total else "sum * x0")
+        return Problem((1,), a, b, (output,), self.accuracy, inputs).numbered()
+
+    def gradient_of_x(self, tokens: int, dtype: str) -> Problem:
+        return self._scaled(self._gradient(tokens), self._w, _matrix(dtype, tokens, self.features))
+
+    def gradient_of_w(self, tokens: int, dtype: str | None, *, adds: bool) -> Problem:
+        """Without a `dtype`, the result is the f32 total, whose rows are padded."""
+        total = self._like_w("f32", self.pitch, None)
+        result = self._like_w(dtype, self.classes, None) if dtype else total
+        a, b = _matrix(self.dtype, tokens, self.features), self._gradient(tokens)
+        given = replace(total, columns=result.columns) if adds else None
+        return self._scaled(a.transposed, b.transposed, result, given)
