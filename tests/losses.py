@@ -23,7 +23,18 @@ def draw_head(rng, tokens, features, classes, dtype=bf16, *, spread=2.0, ignored
     return normal(rng, (*shape, features), dtype), w.astype(dtype), labels.astype(np.int32)
 
 
-def in_float64(x, w, labels, *, weights=None, reduction="mean", z_loss=0.0, softcap=None, pull=1.0):
+def in_float64(
+    x,
+    w,
+    labels,
+    *,
+    weights=None,
+    reduction="mean",
+    z_loss=0.0,
+    softcap=None,
+    pull=1.0,
+    has_exact_logits=False,
+):
     """The loss and the gradients for x, w and the weights, given the cotangent `pull`."""
     dtype, shape, classes = x.dtype, labels.shape, w.shape[1]
     labels = np.asarray(labels).ravel()
@@ -43,7 +54,7 @@ def in_float64(x, w, labels, *, weights=None, reduction="mean", z_loss=0.0, soft
     gap = log_z - np.where(is_label, logits, 0).sum(1)
     entropy = np.where(others < 0.5, -np.log1p(-np.minimum(others, 0.5)), gap)
     losses = np.where(counted, entropy + z_loss * log_z**2, 0)
-    slips = (slip + 2.0**-21 * abs(logits).max(1)) * counted
+    slips = (2.0**-16 if has_exact_logits else slip + 2.0**-21 * abs(logits).max(1)) * counted
     loss_bounds = slips * (1 + 2 * abs(z_loss * log_z)) + 2.0**-21 * abs(losses)
 
     total = weights.sum() if reduction == "mean" else 1.0
