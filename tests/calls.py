@@ -31,6 +31,7 @@ def operands(dtype=np.float32):
         "stack": draw(2, 16, 32, dtype=E4M3),
         "scale": draw(dtype=np.float32),
         "scales": draw(16, 1, dtype=np.float32),
+        "labels": draw(16, dtype=np.int32),
     }
 
 
@@ -57,6 +58,10 @@ DIFFERENTIABLE = {
     "add": lambda x, scales: nv.add(x, scales.astype(x.dtype)),
     "exp": lambda x: nv.exp(x),
     "row_sum": lambda x: nv.row_sum(x),
+    "linear_cross_entropy": lambda x, w, labels: nv.linear_cross_entropy(x, w, labels, z_loss=0.5),
+    "linear_cross_entropy of each token": lambda x, w, labels, scale: nv.linear_cross_entropy(
+        x, w, labels, weights=scale, reduction="none", softcap=99
+    ),
     "ragged_dot": lambda x, experts, sizes: nv.ragged_dot(x, experts, sizes),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),

@@ -1,5 +1,6 @@
 """The cross-entropy and its gradients in float64, with bounds on the error of each element."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -92,20 +93,22 @@ def assert_within(actual, expected, roundings=0):
     assert_close(actual, np.asarray(expected.value), np.abs(expected.bound) + extra, 1)
 
 
+def step(x, stored, labels, weights=None, pull=1.0, *, is_tied=False, **keywords):
+    """The loss, and the gradients of its arrays. A tied w is the transpose of `stored`."""
+
+    def loss(x, stored, weights):
+        w = stored.T if is_tied else stored
+        return nv.linear_cross_entropy(x, w, labels, weights=weights, **keywords)
+
+    value, pull_back = jax.vjp(loss, x, stored, weights)
+    return value, *pull_back(jnp.full_like(value, pull))
+
+
 def loss_and_gradients(x, w, labels, *, weights=None, pull=1.0, is_tied=False, **keywords):
-    """As `in_float64` gives them. A tied w is passed as the transpose of an array."""
-
-    def run(x, stored, labels, weights, pull):
-        def loss(x, stored, weights):
-            w = stored.T if is_tied else stored
-            return nv.linear_cross_entropy(x, w, labels, weights=weights, **keywords)
-
-        value, pull_back = jax.vjp(loss, x, stored, weights)
-        of_x, of_w, of_weights = pull_back(jnp.broadcast_to(pull, value.shape))
-        return value, of_x, of_w, of_weights
-
+    """As `in_float64` gives them."""
+    run = jax.jit(functools.partial(step, is_tied=is_tied, **keywords))
     stored = np.ascontiguousarray(w.T) if is_tied else w
-    value, of_x, of_w, of_weights = jax.jit(run)(x, stored, labels, weights, np.float32(pull))
+    value, of_x, of_w, of_weights = run(x, stored, labels, weights, np.float32(pull))
     return value, of_x, np.asarray(of_w).T if is_tied else of_w, of_weights
 
 

@@ -112,10 +112,10 @@ def crowded(device):
     return replace(device, multiprocessors=4)
 
 
-def draw_plan(dice, problem, device, constraints, traits=("kernel", "method")):
+def draw_plan(dice, problem, device, constraints, traits=("kernel", "method"), preferred=None):
     """Each combination of traits is as likely as another, however many tiles it has."""
-    by_traits = {}
-    for plan in candidates(problem, device, constraints):
+    by_traits, plans = {}, list(candidates(problem, device, constraints))
+    for plan in list(filter(preferred, plans)) or plans:
         by_traits.setdefault(operator.attrgetter(*traits)(plan.choice), []).append(plan)
     return dice.choice(dice.choice(list(by_traits.values())))
 

@@ -44,6 +44,7 @@ def the_readers_own(rng, page):
         **{"w_gate": w_gate, "w_up": w_up, "group_sizes": np.array([5, 11], np.int32)},
         **dict.fromkeys(("a", "b", "residual", "mask", "weights", "state", "batch"), square),
         **dict.fromkeys(("model", "layer"), lambda x: nv.matmul(x, w)),
+        **{"hidden": x, "embedding": w, "labels": np.arange(16)},
         **{"loss": loss, "step": step, "train_step": step, "arguments": [x]},
     }
 

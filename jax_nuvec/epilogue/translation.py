@@ -305,12 +305,12 @@ class Translation:
         def of_one(place: int) -> Callable[..., jax.Array] | None:
             return definition and (lambda *arguments: definition(*arguments)[place])
 
-        places = range(len(self.formulas))
-        return tuple(Epilogue(self.formulas[i], of_one(i), self._last_casts[i]) for i in places)
+        results, bias = enumerate(zip(self.formulas, self._last_casts, strict=True)), self._bias
+        return tuple(Epilogue(formula, of_one(i), cast, bias) for i, (formula, cast) in results)
 
     @property
     def epilogue(self) -> Epilogue:
-        return self.epilogues[0]._replace(bias=self._bias)
+        return self.epilogues[0]
 
     @property
     def _bias(self) -> int | None:

@@ -2,10 +2,12 @@
 
 import functools
 import random
+from unittest import mock
 
 import fp8_checks
 import jax
 import jax.numpy as jnp
+import losses
 import numpy as np
 from checks import (
     DTYPES,
@@ -23,6 +25,7 @@ from checks import (
 from fp8_checks import GRANULARITIES, RECIPES, e4m3, e5m2, quantized, real, uneven
 
 import jax_nuvec as nv
+from jax_nuvec.ops.cross_entropy import lowering as loss_lowering
 
 # Approximations of 14 bits stand in for exp and tanh where the result has 16.
 _SHORTCUT = 2.0**-13
@@ -229,6 +232,19 @@ def gated_backward(dice):
     assert_close(product, gate * up, gate * up)
 
 
+def cross_entropy(dice):
+    (tokens, features, classes), is_tied = dice.sizes(700, 300, 5000), dice.random() < 0.5
+    x, w, labels = losses.draw_head(dice.rng, tokens, features, classes, dice.dtype)
+    keywords = dice.choice([{}, {}, {"softcap": 3.0, "z_loss": 0.01}, {"reduction": "none"}])
+    chunk = dice.choice([tokens, -(-tokens // 3)])
+    step = functools.partial(losses.step, is_tied=is_tied, **keywords)
+    with mock.patch.object(loss_lowering, "tokens_per_chunk", return_value=chunk):
+        loss, of_x, of_w, _ = dice.call(step, x, w.T.copy() if is_tied else w, labels)
+    expected = losses.in_float64(x, w, labels, **keywords)
+    for actual, wanted in zip((loss, of_x, of_w.T if is_tied else of_w), expected, strict=False):
+        losses.assert_within(actual, wanted)
+
+
 FP8_OPERATIONS = quantize, scaled_matmul, fp8_step
 OPERATIONS = (
     *(matmul, matmul, gemm, linear, gated_linear, ragged_step, elementwise, row_sum),
@@ -239,9 +255,12 @@ OPERATIONS = (
 # They take the seeds from here on, so that the sanitizers' earlier seeds keep their problems.
 FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm, gram)
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
+FIRST_LOSS_SEED, SEED_COUNT = 2800, 2950
 
 
 def operation_of(seed):
+    if seed >= FIRST_LOSS_SEED:
+        return cross_entropy
     if seed >= FIRST_TRAINING_SEED:
         return TRAINING_OPERATIONS[seed % len(TRAINING_OPERATIONS)]
     if seed >= FIRST_SCIENCE_SEED:

@@ -5,6 +5,7 @@ import random
 from problems import crowded, draw_plan
 
 from jax_nuvec.gemm.planner import candidates
+from jax_nuvec.ops.cross_entropy import kernel_steps
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.ragged import lowering as ragged_lowering
 
@@ -19,13 +20,14 @@ def use_random_plans(seed, monkeypatch):
         dice = random.Random(f"{seed} {problem.m} {problem.n} {problem.k}")
         device = dice.choice([device, crowded(device)])
         splits = None if problem.gate or problem.groups else dice.choice([None, None, 3, 40])
-        plans.append(
-            draw_plan(dice, problem, device, constraints._replace(split_k=splits), _TRAITS)
-        )
+        # Few tiles hold whole spans, so a pass would take nearly every reduction.
+        preferred = (lambda plan: not plan.passes_after) if problem.reductions else None
+        constraints = constraints._replace(split_k=splits)
+        plans.append(draw_plan(dice, problem, device, constraints, _TRAITS, preferred))
         print(plans[-1].choice)
         return plans[-1]
 
-    for module in lowering, ragged_lowering:
+    for module in lowering, ragged_lowering, kernel_steps:
         monkeypatch.setattr(module, "choose_plan", choose_plan)
     monkeypatch.setattr(lowering, "is_worth_one_kernel", lambda *task: any(candidates(*task)))
     return plans

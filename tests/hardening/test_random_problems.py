@@ -10,10 +10,12 @@ from fp8_checks import fp8_hardware  # noqa: F401
 
 from hardening import initcheck
 from hardening.operations import (
+    FIRST_LOSS_SEED,
     FIRST_SCIENCE_SEED,
     FIRST_TRAINING_SEED,
     FP8_OPERATIONS,
     OPERATIONS,
+    SEED_COUNT,
     Dice,
     operation_of,
 )
@@ -26,9 +28,9 @@ from jax_nuvec.runtime.program import Program
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         sample = *range(len(OPERATIONS)), *range(FIRST_SCIENCE_SEED, FIRST_SCIENCE_SEED + 3)
-        sample += FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 1
+        sample += FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 1, FIRST_LOSS_SEED
         metafunc.parametrize(
-            "seed", range(2800) if metafunc.config.getoption("--harden") else sample
+            "seed", range(SEED_COUNT) if metafunc.config.getoption("--harden") else sample
         )
 
 

@@ -39,6 +39,9 @@ SEEDS = (
     2506,
     2518,
     2761,
+    2800,
+    2802,
+    2825,
 )
 KINDS = {
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
@@ -52,6 +55,7 @@ KINDS = {
     *(f"{x} by 3xf16" for x in ("ill_scaled_matmul", "complex_gemm", "gram")),
     *(f"gram on {kernel}" for kernel in ("wgmma", "mma", "direct")),
     *("wgmma 2xbf16", "two_dtypes by tf32", "ping-pong", "writes 3 results", "staged inputs"),
+    *(f"reductions by {x}" for x in ("wgmma", "a pass")),
     *(f"{x}: one triangle, mirrored" for x in ("symmetric", "Hermitian")),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
@@ -99,6 +103,8 @@ def kinds_of(seed, monkeypatch):
         if record.split_k > 1:
             yield f"{record.kernel} in parts"
     for plan in plans:
+        if plan.problem.reductions:
+            yield f"reductions by {'a pass' if plan.passes_after else plan.choice.kernel}"
         if getattr(plan.kernel, "shifted_staging_bytes", 0):
             yield f"shifted {plan.kernel.problem.result.item_bytes}-byte results"
         if getattr(plan.kernel, "staged_inputs", None):

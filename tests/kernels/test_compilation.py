@@ -18,7 +18,9 @@ from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.epilogue.translation import Translation
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.planner import choose_plan
+from jax_nuvec.gemm.problem import Accuracy
 from jax_nuvec.gemm.program import gemm_program
+from jax_nuvec.ops.cross_entropy.problems import Head, span_for
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
 from jax_nuvec.runtime.program import TensorMap
@@ -199,3 +201,16 @@ def test_kernels_that_apply_a_derivative_and_recompute_the_activation(weights):
     (record,) = nv.explain(nv.accelerate(backward))(*(like(*x, dtype=bf16) for x in shapes))
     assert record.notes == (f"writes {1 + weights} results", "ping-pong")
     assert_compiles_cleanly(choose_plan(*record._task[:3]), record._task.device)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "features", "classes"),
+    [("sm_90", "bf16", 2560, 128256), ("sm_90", "f16", 768, 50257), ("sm_80", "bf16", 768, 50304)],
+)
+def test_the_kernels_of_a_loss(target, dtype, features, classes):
+    device = TARGETS[target]
+    head = Head(dtype, features, classes, True, Accuracy.EXACT, span_for(device))
+    plan = choose_plan(head.logits(4096, has_softcap=False, is_stored=True), device)
+    assert not plan.passes_after
+    assert_compiles_cleanly(plan, device)
+    assert_compiles_cleanly(choose_plan(head.gradient_of_w(4096, dtype, adds=True), device), device)

@@ -20,7 +20,7 @@ from jax_nuvec.ops.base.records import Record, is_recording
 from jax_nuvec.ops.cross_entropy.chunks import Steps, in_chunks, tokens_per_chunk
 from jax_nuvec.ops.cross_entropy.kernel_steps import KernelSteps
 from jax_nuvec.ops.cross_entropy.lax_steps import LaxSteps
-from jax_nuvec.ops.cross_entropy.problems import Head
+from jax_nuvec.ops.cross_entropy.problems import Head, span_for
 from jax_nuvec.ops.cross_entropy.reference import Loss, Operands, plain
 from jax_nuvec.ops.cross_entropy.sharding import ShardedLoss
 from jax_nuvec.ops.sharding import automatic_mesh, explicit_mesh
@@ -33,9 +33,9 @@ def _kernel_steps(loss: Loss, device: Device, w: jax.Array, **fields: Any) -> St
     features, classes = w.shape[::-1] if is_transposed else w.shape
     accuracy = accuracy_of(loss.precision, w.dtype)
     assert accuracy is not None
-    # As wide as a warp tile of the card's usual kernel can be.
-    span = 128 if device.capabilities.has_wgmma else 64
-    head = Head(KERNEL_DTYPES[w.dtype.name], features, classes, is_transposed, accuracy, span)
+    head = Head(
+        KERNEL_DTYPES[w.dtype.name], features, classes, is_transposed, accuracy, span_for(device)
+    )
     return KernelSteps(loss, head=head, device=device, **fields)
 
 

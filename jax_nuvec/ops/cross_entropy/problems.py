@@ -17,6 +17,12 @@ from jax_nuvec.gemm.problem import (
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.cross_entropy.chunks import headroom
+from jax_nuvec.runtime.device import Device
+
+
+def span_for(device: Device) -> int:
+    """The widest that a warp tile of the card's usual kernel holds."""
+    return 128 if device.capabilities.has_wgmma else 64
 
 
 def _matrix(dtype: str, rows: int, columns: int, pitch: int | None = None) -> Matrix:

@@ -3,12 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import f32
 from jax.sharding import AxisType, NamedSharding
-from losses import assert_within, draw_head, in_float64
+from losses import assert_within, draw_head, in_float64, step
 from meshes import compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
@@ -25,17 +24,11 @@ SPECS = {
 }
 
 
-def _step(reduction, x, embedding, labels, weights):
-    def loss(x, embedding):
-        keywords = {"weights": weights, "reduction": reduction, "z_loss": 0.01}
-        return nv.linear_cross_entropy(x, embedding.T, labels, **keywords)
-
-    value, pull_back = jax.vjp(loss, x, embedding)
-    return value, *pull_back(jnp.ones_like(value))
+_step = functools.partial(step, is_tied=True, z_loss=0.01)
 
 
 def _assert_right(results, x, w, labels, **keywords):
-    value, of_x, of_embedding = results
+    value, of_x, of_embedding, _ = results
     expected = in_float64(x, w, labels, z_loss=0.01, **keywords)
     for actual, wanted in zip((value, of_x, np.asarray(of_embedding).T), expected, strict=False):
         assert_within(actual, wanted)
@@ -51,13 +44,13 @@ def test_no_logits_travel(rng, mesh, specs, request):
     weights = rng.random(TOKENS).astype(f32)
     placed = place(mesh, x, *of_x), place(mesh, w.T, *of_w), place(mesh, labels, *of_x[:1]), weights
     with jax.set_mesh(mesh):
-        lowered = jax.jit(functools.partial(_step, reduction)).lower(*placed)
+        lowered = jax.jit(functools.partial(_step, reduction=reduction)).lower(*placed)
         compiled, hlo = compile_and_watch(lowered)
         results = compiled(*placed)
     _assert_right(results, x, w, labels, weights=weights, reduction=reduction)
     assert sum(traffic(hlo).values()) < LOGIT_BYTES / 8
     assert f"{np.prod(TOKENS)},{CLASSES}]" not in hlo
-    for gradient, operand in zip(results[1:], placed, strict=False):
+    for gradient, operand in zip(results[1:3], placed, strict=False):
         is_explicit = mesh.axis_types[0] is AxisType.Explicit
         assert not is_explicit or gradient.sharding.is_equivalent_to(operand.sharding, operand.ndim)
 
@@ -65,12 +58,12 @@ def test_no_logits_travel(rng, mesh, specs, request):
 def test_shards_that_do_not_divide(rng, kernel_calls):
     mesh, (x, w, labels) = cpu_mesh(AxisType.Auto), draw_head(rng, 13, 8, 51, f32)
 
-    def step(x, embedding, labels):
+    def constrained(x, embedding, labels):
         x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, jax.P("x")))
         embedding = jax.lax.with_sharding_constraint(embedding, NamedSharding(mesh, jax.P("y")))
-        return _step("mean", x, embedding, labels, None)
+        return _step(x, embedding, labels)
 
-    _assert_right(jax.jit(step)(*(place(mesh, y) for y in (x, w.T, labels))), x, w, labels)
+    _assert_right(jax.jit(constrained)(*(place(mesh, y) for y in (x, w.T, labels))), x, w, labels)
     assert [(y.m, y.n) for y in kernel_calls if y.reductions] == [(7, 51)]
 
 
