@@ -61,6 +61,8 @@ def _scalars(z_loss: Any, softcap: Any, dtype: np.dtype) -> jax.Array:
     if isinstance(softcap, numbers.Real) and not 0 < float(softcap) < math.inf:
         raise ValueError(f"{_NAME}: softcap must be positive and finite, or None; got {softcap}")
     cap = _scalar("softcap", 1 if softcap is None else softcap, dtype)
+    # A traced softcap cannot be refused.
+    cap = jnp.where(cap > 0, cap, jnp.nan)
     return jnp.stack([_scalar("z_loss", z_loss, dtype), cap])
 
 
@@ -75,7 +77,7 @@ def _weights(weights: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array
 
 
 def _in_int32(labels: jax.Array, classes: Any) -> jax.Array:
-    """With -1 for those that are ignored."""
+    """Labels outside 0..classes-1 become -1."""
     labels = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
     is_counted = (labels >= 0) & (labels < jnp.asarray(classes).astype(labels.dtype))
     return jnp.where(is_counted, labels.astype(np.int32), -1)
@@ -104,9 +106,12 @@ def linear_cross_entropy(
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ w`, in f32, without storing them.
 
+    A sum or a mean keeps its gradients for the backward pass. Inside a `scan` that is
+    differentiated from outside, put it under `jax.checkpoint`, or JAX stacks one for each step.
+
     Args:
       x: [..., D].
-      w: [D, V]. A tied embedding is passed as `w.T`, and is not copied.
+      w: [D, V]. Pass a tied embedding as `w.T`, which `jit` reads in place.
       labels: integers of shape [...]. A token whose label is outside 0..V-1 is ignored.
       weights: multiply each token's loss, and broadcast to the labels.
       reduction: "mean" divides the sum by the weight of the tokens that count, and is 0 if that is.
@@ -126,6 +131,7 @@ def linear_cross_entropy(
     weights = jnp.where(labels >= 0, weights, 0)
     if reduction == "mean":
         total = weights.sum()
+        total = jnp.where(jnp.isinf(total), jnp.nan, total)
         weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
     # The derivative of "none" takes its weights from the cotangents.
     own = lax.stop_gradient(weights) if reduction == "none" else weights

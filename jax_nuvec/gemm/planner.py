@@ -164,8 +164,9 @@ def _why_no_plan(problem: Problem, device: Device, constraints: Constraints) -> 
         given = [
             name for name in ("tile", "split_k", "batch_invariant") if getattr(constraints, name)
         ]
+        with_options = f"with {' and '.join(given)}, " if given else ""
         return (
-            f"with {' and '.join(given)}, {product} needs {min(sizes):,} bytes of workspace, and"
+            f"{with_options}{product} needs {min(sizes):,} bytes of workspace, and"
             " slabs cannot bring that within max_workspace_bytes="
             f"{device.workspace_limit(constraints.max_workspace_bytes):,}. Raise it with options()."
         )

@@ -200,6 +200,7 @@ class Output(NamedTuple):
     """One result of the epilogue, which is stored to its matrix in that matrix's dtype."""
 
     matrix: Matrix
+    """Its columns may include padding past N, which a kernel may overwrite to store whole runs."""
     expression: str = "sum"
     """CUDA, of the accumulator `sum` and of `x0`, `x1`, ...: the gate's, then the inputs.
 

@@ -14,13 +14,14 @@ from jax import lax
 
 from jax_nuvec.epilogue.evaluation import widened
 from jax_nuvec.gemm import tunings
+from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.cost import estimate
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import shortlist
 from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, Symmetry
 from jax_nuvec.measurement import timing
 from jax_nuvec.ops.base.precision import JAX_DTYPES
-from jax_nuvec.ops.base.records import Task
+from jax_nuvec.ops.base.records import Record, Task
 from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.runtime.device import attached_device
@@ -198,6 +199,12 @@ def _tune(task: Task) -> float:
     return seconds[winner] * 1e6
 
 
+def _with_time(record: Record, microseconds: float | None) -> Record:
+    is_left = record.kernel in BACKENDS and record._task is None
+    notes = (*record.notes, "autotune cannot time it") if is_left else record.notes
+    return replace(record, microseconds=microseconds, notes=notes)
+
+
 def autotune(fn: Callable[..., Any]) -> Callable[..., Report]:
     """Like `explain`, but first times candidate plans for each product and stores the winners.
 
@@ -214,6 +221,6 @@ def autotune(fn: Callable[..., Any]) -> Callable[..., Report]:
         with jax.set_mesh(None):
             times = {task: _tune(task) for task in tasks if task and not task.constraints.is_forced}
         records = report(*args, **kwargs)
-        return Report(replace(x, microseconds=x._task and times.get(x._task)) for x in records)
+        return Report(_with_time(x, x._task and times.get(x._task)) for x in records)
 
     return tune

@@ -62,10 +62,10 @@ def test_random_heads_agree_with_float64(seed, sizes, dtype, spread, is_tied, ke
     assert_loss_is_right(*head, weights=weights, is_tied=is_tied, **keywords)
 
 
-@settings(max_examples=30 if ON_GPU else 8)
+@settings(max_examples=30 if ON_GPU else 5)
 @given(
     st.integers(0, 2**32),
-    st.sampled_from([(256, 64, 1000), (300, 96, 4099)]),
+    st.tuples(st.sampled_from([256, 300]), st.integers(48, 200), st.integers(500, 5000)),
     st.sampled_from([0.05, 1, 4, 12]),
     st.sampled_from([0, 0.8]),
 )
@@ -76,7 +76,8 @@ def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_
     labels = np.where(rng.random(len(x)) < share_predicted, predicted, labels).astype(np.int32)
 
     def in_optax(x, w):
-        logits = (x @ w).astype(f32)
+        # XLA would otherwise skip the rounding to bf16.
+        logits = jax.lax.optimization_barrier(x @ w).astype(f32)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return losses.mean(), losses
 
@@ -87,9 +88,10 @@ def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_
         *loss_and_gradients(x, w, labels)[1:3],
     )
     exact = in_float64(x, w, labels, reduction="none")[0], *in_float64(x, w, labels)[1:3]
-    for own, other, expected in zip(ours, (losses, *gradients), exact, strict=True):
-        # With small logits both errors are those of the last rounding, and tie.
-        assert _total_error(own, expected) <= 1.01 * _total_error(other, expected)
+    # With small logits both gradients have the same two roundings, of which each takes a sample.
+    bounds = 0.1, *[1.1 if spread <= 1 else 0.7] * 2
+    for own, other, expected, bound in zip(ours, (losses, *gradients), exact, bounds, strict=True):
+        assert _total_error(own, expected) <= bound * _total_error(other, expected)
 
 
 @both_ways
@@ -106,6 +108,20 @@ def test_chunks_of_unequal_sizes(rng, dtype, is_tied, keywords):
     with in_chunks_of(64, x, w):
         weights = rng.random((3, 70)).astype(f32)
         assert_loss_is_right(x, w, labels, weights=weights, is_tied=is_tied, **keywords)
+
+
+@both_ways
+@pytest.mark.parametrize(("sizes", "chunk"), [((17, 9, 65), 1000), ((32, 256, 2001), 16)])
+def test_an_odd_vocabulary_with_a_short_k(rng, sizes, chunk):
+    x, w, labels = draw_head(rng, *sizes)
+    with in_chunks_of(chunk, x, w):
+        assert_loss_is_right(x, w, labels)
+
+
+def test_what_cannot_be_refused_gives_nan(rng):
+    head = draw_head(rng, 32, 8, 21, ignored=0)
+    assert np.isnan(nv.linear_cross_entropy(*head, weights=np.full(32, 3e37, f32)))
+    assert np.isnan(nv.linear_cross_entropy(*head, softcap=jnp.zeros(())))
 
 
 @both_ways

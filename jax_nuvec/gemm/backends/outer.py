@@ -128,7 +128,7 @@ def _launch(plan: OuterPlan) -> Launch:
         "ROWS_AT_ONCE": plan.rows_at_once,
         "OVERHANG": plan.overhang,
         "PERIOD": plan.period,
-        "RESULT_RUN": problem.result.longest_run(plan.run),
+        "RESULT_RUN": math.gcd(problem.result.longest_run(plan.run), problem.n),
         "EVICT_RESULT_FIRST": plan.evicts_result_first,
     }
     grid, own = Grid(plan.schedule.total, THREADS), Component({}, settings)

@@ -64,8 +64,24 @@ def _jvp_of_total(primals: Sequence[Any], tangents: Sequence[Any], *, loss: Loss
     losses, *gradients = loss_p.bind(*primals, loss=loss)
     pairs = list(zip(gradients, moving, strict=True))
     pairs += [(losses, changes.weights)] if _moves(changes.weights) else []
-    terms = (weighted_sum(*(x.astype(losses.dtype) for x in pair)) for pair in pairs)
+
+    # Without the checkpoint, the backward pass would keep the widened gradients.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def inner_product(*pair: jax.Array) -> jax.Array:
+        return weighted_sum(*(x.astype(given.weights.dtype) for x in pair))
+
+    terms = (inner_product(*pair) for pair in pairs)
     return weighted_sum(losses, given.weights), functools.reduce(ad.add_jaxvals, terms)
+
+
+def _transpose_gradients(cotangents: Sequence[Any], *operands: Any, loss: Loss) -> Any:
+    """They are linear in the weights, and in nothing else."""
+    given = Operands(*operands)
+    if any(map(ad.is_undefined_primal, given._replace(weights=None))):
+        raise NotImplementedError("linear_cross_entropy is not linear, and has no transpose")
+    known = given._replace(weights=ad.zeros_like_aval(given.weights.aval))
+    changes = map(ad.instantiate_zeros, cotangents[1:])
+    return Operands(None, None, None, tangent_p.bind(*known, *changes, loss=loss), None)
 
 
 def _transpose_tangent(cotangent: Any, *operands: Any, loss: Loss) -> list[Any]:
@@ -82,4 +98,5 @@ def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], *, loss: Lo
 ad.primitive_jvps[loss_p] = _jvp_of_losses
 ad.primitive_jvps[total_p] = _jvp_of_total
 ad.primitive_jvps[tangent_p] = _jvp_of_tangent
+ad.primitive_transposes[loss_p] = _transpose_gradients
 ad.primitive_transposes[tangent_p] = _transpose_tangent

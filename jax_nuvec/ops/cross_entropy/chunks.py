@@ -18,9 +18,9 @@ from jax import lax
 from jax_nuvec.gemm.problem import ceil_div, round_up
 from jax_nuvec.ops.cross_entropy.reference import Loss, Operands, without_ignored
 
-# Each chunk reads and writes the whole of w's gradient, which takes this many tokens to outweigh.
+# Each chunk reads and writes all of w's gradient, which costs little beside this many tokens.
 _USUAL_TOKENS = 4096
-# Narrower chunks take more tokens, to outweigh their launches.
+# With few classes a chunk takes more tokens, so that launches do not dominate.
 _USUAL_BYTES = 256 << 20
 _TILE_ROWS = 256
 
@@ -131,12 +131,20 @@ def _softmax(steps: Steps, spans: Spans, class_axes: tuple[Hashable, ...]) -> _S
     return _Softmax(largest, *lax.psum((others, spans.picked.sum(0)), class_axes))
 
 
-def _common_scale(bounds: jax.Array, loss: Loss) -> jax.Array:
-    """What the products' epilogues take over. Equal weights then add no rounding of their own."""
-    largest = jnp.where(jnp.isfinite(bounds), bounds, 0).max()
+def _common_scale(sizes: jax.Array, dtype: np.dtype, loss: Loss) -> jax.Array:
+    """A factor of the logits' gradient that the products apply in f32, given each token's largest.
+
+    It leaves the largest of all near 1, and their mean exact in `dtype`. Early in training they are
+    all alike, and would otherwise share one rounding error.
+    """
+    sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 2.0**-100), sizes, 0)
+    scale = jnp.where(sizes.any(), sizes.max(), 1)
     if loss.options.batch_invariant:
-        largest = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1])
-    return jnp.where(largest > 2.0**-100, largest, 1)
+        return jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale)[1])
+    mean = jnp.maximum((sizes / scale).sum(), 1) / jnp.maximum(
+        (sizes > 0).sum(dtype=sizes.dtype), 1
+    )
+    return scale * (mean / lax.reduce_precision(mean, 8, jnp.finfo(dtype).nmant))
 
 
 def _rescaling(
@@ -149,10 +157,15 @@ def _rescaling(
     def counted(x: jax.Array) -> jax.Array:
         return jnp.where(chunk.labels >= 0, x, 0)
 
-    scale = _common_scale(counted(abs(chunk.weights) * (1 + abs(pull))), loss)
-    share = chunk.weights / scale / softmax.total
     # p - 1 as the other classes' share, which a confident token would otherwise lose.
-    at_label = room * share * (pull * softmax.at_label - softmax.others)
+    at_label = pull * softmax.at_label - softmax.others
+    # The floor keeps the quotient below from overflowing.
+    largest = jnp.maximum(abs(at_label), abs(1 + pull) * (softmax.others + 2.0**-40))
+    scale = _common_scale(
+        counted(abs(chunk.weights) * largest / softmax.total), chunk.x.dtype, loss
+    )
+    share = chunk.weights / scale / softmax.total
+    at_label *= room * share
     if loss.has_softcap:
         at_label *= 1 - jnp.square(softmax.picked / softcap)
     how = Rescaling(softmax.largest, counted(share * (1 + pull)), labels, counted(at_label))
@@ -166,18 +179,21 @@ class _Results(NamedTuple):
 
 
 def in_chunks(
-    steps: Steps, operands: Operands[jax.Array], size: int, class_axes: tuple[Hashable, ...] = ()
+    once: Steps, operands: Operands[jax.Array], size: int, class_axes: tuple[Hashable, ...] = ()
 ) -> list[jax.Array]:
     """For a matrix of tokens. The devices along `class_axes` hold equal shares of the classes."""
-    loss, tokens = steps.loss, len(operands.x)
-    (has_of_x, has_of_w), w = loss.has_gradients, steps.prepared(operands.w)
-    classes = operands.w.shape[0 if steps.is_transposed else 1]
+    loss, tokens = once.loss, len(operands.x)
+    (has_of_x, has_of_w), w = loss.has_gradients, once.prepared(operands.w)
+    classes = operands.w.shape[0 if once.is_transposed else 1]
     first_class = lax.axis_index(class_axes) * classes if class_axes else 0
 
-    def add(steps: Steps, labels: jax.Array, start: Any, length: int, done: _Results) -> _Results:
+    def add(
+        every_label: jax.Array, start: Any, length: int, done: _Results, repeats: int = 1
+    ) -> _Results:
+        steps = replace(once, repeats=repeats)
         x, labels, weights = (
-            lax.dynamic_slice_in_dim(x, start, length)
-            for x in (operands.x, labels, operands.weights)
+            lax.dynamic_slice_in_dim(whole, start, length)
+            for whole in (operands.x, every_label, operands.weights)
         )
         x = without_ignored(x, labels) if has_of_w else x
         own = labels - first_class
@@ -207,10 +223,11 @@ def in_chunks(
     first = min(int(has_of_w), last)
     if first:
         # The barriers keep XLA from starting a chunk early, and so holding two.
-        labels, done = lax.optimization_barrier((labels, add(steps, labels, 0, size, done)))
+        labels, done = lax.optimization_barrier((labels, add(labels, 0, size, done)))
     if first < last:
-        looped = replace(steps, repeats=last - first)
-        done = lax.fori_loop(first, last, lambda i, x: add(looped, labels, i * size, size, x), done)
+        done = lax.fori_loop(
+            first, last, lambda i, x: add(labels, i * size, size, x, last - first), done
+        )
         labels, done = lax.optimization_barrier((labels, done))
-    done = add(steps, labels, last * size, tokens - last * size, done)
+    done = add(labels, last * size, tokens - last * size, done)
     return [x for x in done if x is not None]

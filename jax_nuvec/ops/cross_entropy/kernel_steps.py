@@ -25,7 +25,7 @@ from jax_nuvec.ops.dot.records import record_of_plan
 from jax_nuvec.ops.row_sum.primitive import sum_rows
 from jax_nuvec.runtime.device import Device
 
-_REDUCTIONS = "reduce_max", "exp", "reduce_sum"
+_EPILOGUE = "reduce_max", "exp", "reduce_sum"
 
 
 class _Planned(NamedTuple):
@@ -72,15 +72,16 @@ class KernelSteps(Steps):
         operands: Sequence[jax.Array],
         shapes: Sequence[tuple[int, int]],
         *notes: str,
-        total: int | None = None,
+        accumulates: bool = False,
         **facts: Any,
     ) -> list[jax.Array]:
-        """`total` is the place of an operand that the result may overwrite."""
+        """If it `accumulates`, the result may overwrite the last operand."""
         options = self.loss.options
         if not problem.reductions:
             options = replace(options, tile=None, split_k=None)
         plan = choose_plan(problem, self.device, options.constraints)
-        plan = replace(plan, overwrites=total) if plan.may_overwrite else plan
+        if accumulates and plan.may_overwrite:
+            plan = replace(plan, overwrites=len(operands) - 1)
         results = zip(shapes, problem.sinks, strict=True)
         likes = [jax.ShapeDtypeStruct(shape, JAX_DTYPES[x.matrix.dtype]) for shape, x in results]
         record = record_of_plan(problem, plan)
@@ -118,7 +119,7 @@ class KernelSteps(Steps):
             [x, w, *inputs],
             shapes + [(head.spans, len(x))] * len(Spans._fields),
             *notes,
-            epilogue=("tanh",) * has_softcap + _REDUCTIONS,
+            epilogue=("tanh",) * has_softcap + _EPILOGUE,
             result_dtype=x.dtype.name if is_stored else "float32",
         )
         return stored[0] if stored else None, Spans(maxima, others, picked)
@@ -154,5 +155,5 @@ class KernelSteps(Steps):
             [x, gradient, scale, total] if adds else [x, gradient, scale],
             [shape[::-1] if self.is_transposed else shape],
             "the loss's gradient for w",
-            total=3 if adds and not is_last else None,
+            accumulates=adds and not is_last,
         )[0]

@@ -30,21 +30,32 @@ def _one_by_one(function: Callable[..., Any], operands: Sequence[Any], axes: Seq
 
 
 def _shares_w(axes: Sequence[int | None]) -> bool:
-    return Operands(*axes).w is None and Operands(*axes).scalars is None
+    given = Operands(*axes[:COUNT])
+    return given.w is None and given.scalars is None
+
+
+def _of_tokens(count: int) -> list[int]:
+    """The places of the operands that have the tokens' axes, among this many."""
+    places = Operands(*range(COUNT))
+    return [places.x, places.labels, places.weights, *range(COUNT, count)]
+
+
+def _with_more_tokens(
+    function: Callable[..., Any], operands: Sequence[Any], axes: Sequence[Any], places: list[int]
+) -> Any:
+    stack = jax.vmap(lambda *x: x, tuple(axes[i] for i in places))
+    return of_chosen(function, operands, places)(*stack(*(operands[i] for i in places)))
 
 
 def _batch_loss(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, loss: Loss) -> Any:
     """A mapped axis adds tokens, unless each index has a w or a gradient of its own."""
+    bind = functools.partial(loss_p.bind, loss=loss)
     if _shares_w(axes) and not loss.has_gradients[1]:
-        given = Operands(*operands)
-        x, _, labels, weights, _ = jax.vmap(lambda *x: x, tuple(axes), (0, None, 0, 0, None))(
-            *given
-        )
-        results = loss_p.bind(*given._replace(x=x, labels=labels, weights=weights), loss=loss)
+        results = _with_more_tokens(bind, operands, axes, _of_tokens(COUNT))
     elif axis_data.explicit_mesh_axis:
         results = jax.vmap(functools.partial(plain, loss=loss), tuple(axes))(*operands)
     else:
-        results = _one_by_one(functools.partial(loss_p.bind, loss=loss), operands, axes)
+        results = _one_by_one(bind, operands, axes)
     return results, [0] * len(results)
 
 
@@ -88,7 +99,7 @@ class _Total(_Inlined):
 def _batch_total(
     axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, loss: Loss
 ) -> Any:
-    """With one w, the gradients wait for the cotangents, or each index would need its own."""
+    """With a shared w it becomes a sum of token losses, or each index would get a gradient of w."""
     if _shares_w(axes) or axis_data.explicit_mesh_axis:
         return jax.vmap(functools.partial(_Total.reference, loss=loss), tuple(axes))(*operands), 0
     return _one_by_one(functools.partial(total_p.bind, loss=loss), operands, axes), 0
@@ -105,7 +116,7 @@ def plain_tangent(*operands: jax.Array, loss: Loss) -> jax.Array:
 
 def _tangent_in_chunks(*operands: jax.Array, loss: Loss) -> jax.Array:
     shape = Operands(*operands[:COUNT]).labels.shape
-    places = [0, 2, 3, COUNT] if loss.has_gradients[0] else [0, 2, 3]
+    places = _of_tokens(COUNT + loss.has_gradients[0])
     of_token = of_chosen(functools.partial(plain_tangent, loss=loss), operands, places)
     tokens = [operands[i].reshape(-1, *operands[i].shape[len(shape) :]) for i in places]
     return lax.map(lambda x: of_token(*x), tokens, batch_size=_TANGENT_TOKENS).reshape(shape)
@@ -124,8 +135,15 @@ class _Tangent(_Inlined):
         return self.inline(plain_tangent if is_whole else _tangent_in_chunks)
 
 
-def _batch_tangent(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, loss: Loss) -> Any:
-    return jax.vmap(functools.partial(plain_tangent, loss=loss), tuple(axes))(*operands), 0
+def _batch_tangent(
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, loss: Loss
+) -> Any:
+    bind = functools.partial(tangent_p.bind, loss=loss)
+    if _shares_w(axes) and not (loss.has_gradients[1] and axes[-1] is not None):
+        return _with_more_tokens(bind, operands, axes, _of_tokens(COUNT + loss.has_gradients[0])), 0
+    if axis_data.explicit_mesh_axis:
+        return jax.vmap(functools.partial(plain_tangent, loss=loss), tuple(axes))(*operands), 0
+    return _one_by_one(bind, operands, axes), 0
 
 
 tangent_p = define(

@@ -47,7 +47,7 @@ class Head:
 
     @property
     def pitch(self) -> int:
-        """Of our own rows of classes. They count as this wide when written, so that TMA can."""
+        """Of a row of classes in our own arrays, padded so that TMA can store it."""
         return round_up(self.classes, CACHE_LINE // ITEM_BYTES[self.dtype])
 
     @property

@@ -34,9 +34,9 @@ class ShardedLoss(Sharded):
         super().__init__(lowering)
         self.on_device, (x, w) = on_device, self.avals[:2]
         of_x = tuple(range(x.ndim))
-        tokens, self.features, self.classes = of_x[:-1], of_x[-1], x.ndim
-        of_w = self.features, self.classes
-        self.contraction = Contraction(of_x, (*tokens, self.classes), of_w)
+        tokens, self.feature_label, self.class_label = of_x[:-1], of_x[-1], x.ndim
+        of_w = self.feature_label, self.class_label
+        self.contraction = Contraction(of_x, (*tokens, self.class_label), of_w)
         self.sizes = dict(enumerate((*x.shape, w.shape[1])))
         results = tokens, *itertools.compress((of_x, of_w), self.how.has_gradients)
         self.labels = [*Operands(of_x, of_w, tokens, tokens, (None,)), *results]
@@ -44,14 +44,14 @@ class ShardedLoss(Sharded):
 
     def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Layout:
         given = Operands(*spreads[: len(Operands._fields)])
-        work: dict[int, MeshAxes] = {self.features: ()}
+        work: dict[int, MeshAxes] = {self.feature_label: ()}
         for label in self.contraction.summed:
             work[label] = _unused(given.x.get(label) or given.labels.get(label, ()), work)
-        axes = _unused(given.w.get(self.classes, ()), work)
+        axes = _unused(given.w.get(self.class_label, ()), work)
         # A padded shard would hold classes that do not exist.
-        while self.sizes[self.classes] % math.prod(mesh_shape[axis] for axis in axes):
+        while self.sizes[self.class_label] % math.prod(mesh_shape[axis] for axis in axes):
             axes = axes[:-1]
-        work[self.classes] = axes
+        work[self.class_label] = axes
         arrays = [
             Placed({label: spread.get(label, ()) for label in labels}, 0)
             for spread, labels in zip((given.x, work, given.w), self.contraction, strict=True)
@@ -74,7 +74,7 @@ class ShardedLoss(Sharded):
         return ["one device's shard", *notes] if layout.mesh_shape else []
 
     def run(self, layout: Layout, *shards: jax.Array) -> Any:
-        operands, class_axes = Operands(*shards), layout.work[self.classes]
+        operands, class_axes = Operands(*shards), layout.work[self.class_label]
         labels = without_padding(operands.labels + 1, self.contraction.summed, layout) - 1
         count = math.prod(map(layout.parts, layout.work.values()))
         operands = operands._replace(labels=labels)

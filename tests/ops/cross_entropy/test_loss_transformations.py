@@ -61,6 +61,14 @@ def _forward(loss):
     return lambda x, w, y: jax.jvp(lambda x, w: loss(x, w, y), (x, w), (jnp.cos(x), jnp.sin(w)))
 
 
+def _pushed_through_pullback(loss):
+    def run(x, w, labels):
+        value, pull_back = jax.vjp(lambda x, w: loss(x, w, labels), x, w)
+        return jax.linear_transpose(pull_back, value)((jnp.cos(x), jnp.sin(w)))
+
+    return run
+
+
 USES = {
     "grad of vmap": lambda f: _grad(_mapped(f, (1, None, 0))),
     "grad of vmap over labels": lambda f: _grad(_mapped(f, (None, None, 2))),
@@ -71,6 +79,8 @@ USES = {
     "grad of remat": lambda f: _grad(_scanned(jax.checkpoint(f))),
     "jvp": _forward,
     "jacfwd": jax.jacfwd,
+    "vmap of jvp": lambda f: _mapped(_forward(f), (None, 0, None)),
+    "transposed pullback": _pushed_through_pullback,
     "jvp of grad": lambda f: _forward(_grad(f)),
     "grad of grad": lambda f: _grad(lambda *x: _grad(f, 1)(*x)),
     "grad of jvp": lambda f: _grad(lambda *x: _forward(f)(*x)[1]),
@@ -190,6 +200,12 @@ def test_a_gradient_holds_one_chunk_and_copies_no_tied_embedding(real_cpu, platf
     products = re.findall(r"(?:call @launch|dot_general).*", text)
     assert any(f"{CLASSES}x{FEATURES}" in x for x in products)
     assert not any(f"<{FEATURES}x50" in x for x in products)
+
+
+def test_a_scan_stacks_gradients_in_their_own_dtype(real_cpu):
+    steps = like(3, 16, 8, dtype=bf16), like(8, 21, dtype=bf16), like(3, 16, dtype="int32")
+    text, _ = _arrays_in(_grad(_scanned(nv.linear_cross_entropy), 1), *steps, platform="cpu")
+    assert set(re.findall(r"3x8x21x(\w+)", text)) == {"bf16"}
 
 
 @pytest.mark.gpu
