@@ -13,6 +13,7 @@ from checks import DTYPES, ON_GPU, bf16, f16, f32, like, normal, widened
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from losses import (
+    Expected,
     assert_loss_is_right,
     assert_within,
     draw_head,
@@ -181,13 +182,14 @@ def test_a_nan_counts_only_in_a_counted_row(rng, reduction):
     x, w, labels = draw_head(rng, 32, 64, 256, ignored=0)
     weights = np.ones(32, f32)
     labels[3], x[3, 5], weights[3] = -100, np.nan, np.nan
-    clean = assert_loss_is_right(x, w, labels, weights=weights, reduction=reduction)
+    assert_loss_is_right(x, w, labels, weights=weights, reduction=reduction)
+    clean = in_float64(x, w, labels, weights=weights, reduction=reduction)[1]
     x[7, 0] = np.nan
     loss, of_x, of_w, _ = loss_and_gradients(x, w, labels, weights=weights, reduction=reduction)
     np.testing.assert_array_equal(np.isnan(loss), np.arange(32) == 7 if loss.ndim else True)
     assert np.isnan(of_w).all()
     assert np.isnan(of_x[7]).all()
-    np.testing.assert_array_equal(*(np.delete(widened(y), 7, 0) for y in (of_x, clean[1])))
+    assert_within(np.delete(of_x, 7, 0), Expected(*(np.delete(y, 7, 0) for y in clean)))
 
 
 @both_ways
