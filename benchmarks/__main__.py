@@ -135,9 +135,11 @@ def _science(arguments: argparse.Namespace) -> int:
 
 
 def _transformers(arguments: argparse.Namespace) -> int:
-    from benchmarks.transformers import losses, products, programs
+    from benchmarks.transformers import experts, losses, products, programs
 
-    jobs = [job for part in (products, programs, losses) for job in part.jobs(arguments.shrink)]
+    jobs = [
+        job for part in (products, programs, losses, experts) for job in part.jobs(arguments.shrink)
+    ]
     return _jobs(tables.TRANSFORMERS_SUITE, jobs, arguments)
 
 

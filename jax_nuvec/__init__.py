@@ -5,6 +5,7 @@ The names exported here are the whole public interface.
 
 from jax_nuvec import fp8
 from jax_nuvec.api.elementwise import add, elementwise, exp
+from jax_nuvec.api.experts import experts
 from jax_nuvec.api.fused import fused_matmul, gated_linear, gemm, linear
 from jax_nuvec.api.losses import linear_cross_entropy
 from jax_nuvec.api.products import dot_general, einsum, matmul, ragged_dot
@@ -31,6 +32,7 @@ __all__ = [
     "einsum",
     "elementwise",
     "exp",
+    "experts",
     "explain",
     "export_checks",
     "fp8",

@@ -63,6 +63,12 @@ DIFFERENTIABLE = {
         x, w, labels, weights=scale, reduction="none", softcap=99
     ),
     "ragged_dot": lambda x, experts, sizes: nv.ragged_dot(x, experts, sizes),
+    "linear in groups": lambda x, experts, bias, sizes: nv.linear(
+        x, experts, jnp.stack([bias, bias]), activation=jax.nn.silu, group_sizes=sizes
+    ),
+    "experts": lambda x, experts, labels, scales: nv.experts(
+        x, experts, experts, experts.mT, labels.reshape(16, 1), scales
+    ),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),
     "fp8.dot_general": lambda x, w: nv.fp8.dot_general(x, w, MATRICES, recipe="row"),

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("checks", "hardening.operations")
+pytest.register_assert_rewrite("checks", "expert_layers", "hardening.operations", "losses")
 
 import simulation  # noqa: E402
 from emulation.plugin import emulated  # noqa: E402, F401

@@ -19,7 +19,7 @@ from jax_nuvec.epilogue.evaluation import Epilogue, evaluate
 from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import IDENTITY, Argument
 from jax_nuvec.gemm.backends.cublaslt import Granularity
-from jax_nuvec.gemm.problem import Symmetry
+from jax_nuvec.gemm.problem import Rest, Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.cross_entropy import lax_steps, rescale
@@ -29,6 +29,7 @@ from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
 from jax_nuvec.ops.fp8.quantize import reference as quantize_reference
 from jax_nuvec.ops.fp8.scaled import lowering as scaled_lowering
+from jax_nuvec.ops.gather_sum import lowering as gather_sum_lowering
 from jax_nuvec.ops.row_sum import lowering as row_sum_lowering
 
 # As a user context it is part of jit's cache key, so the two lowerings never share an executable.
@@ -116,12 +117,17 @@ def _reducing_epilogue(problem, acc, *inputs):
     names = {"sum": acc, "column_index": columns}
     names |= {f"x{i}": x for i, x in enumerate(inputs)}
     reduced = []
+
+    def value(expression):
+        is_formula = expression in _formulas
+        return _apply(expression, acc, *inputs) if is_formula else _value_of(expression, **names)
+
     for i, (_, expression, is_maximum) in enumerate(problem.reductions):
         identity, reduce = (-math.inf, jnp.max) if is_maximum else (0, jnp.sum)
-        values = jnp.pad(_value_of(expression, **names), padding, constant_values=identity)
+        values = jnp.pad(value(expression), padding, constant_values=identity)
         reduced.append(reduce(values.reshape(*acc.shape[:-1], -1, problem.span), -1))
         names[f"r{i}"] = reduced[-1].repeat(problem.span, -1)[..., : problem.n]
-    return [*(_value_of(x.expression, **names) for x in problem.outputs), *reduced]
+    return [*(value(x.expression) for x in problem.outputs), *reduced]
 
 
 def run_plan(plan, device, operands, result):
@@ -131,13 +137,15 @@ def run_plan(plan, device, operands, result):
 
     def read(matrix):
         buffer = operands[matrix.buffer].ravel()
+        if problem.gathers and matrix is problem.a:
+            buffer = operands[matrix.buffer][operands[problem.groups.buffer + 1].ravel()].ravel()
         assert buffer.dtype == JAX_DTYPES[matrix.dtype]
         values = buffer.at[_offsets(matrix, problem.batch)].get(mode="fill", fill_value=math.nan)
         values = values.conj() if matrix.conjugated else values
         return values if matrix.is_complex else values.astype(jnp.float32)
 
-    def multiply(b):
-        a, b = read(problem.a), read(b)
+    def multiply(b, a=problem.a):
+        a, b = read(a), read(b)
         if problem.is_ragged_in_k:
             a, b = (jnp.where(in_group[..., None, :], x, 0) for x in (a, b))
         if plan.choice.method.name == "tf32":
@@ -145,12 +153,15 @@ def run_plan(plan, device, operands, result):
         with jax.numpy_dtype_promotion("standard"):
             acc = jnp.einsum("...mk,...nk->...mn", a, b, precision=lax.Precision.HIGHEST)
         acc = acc if problem.result.is_complex else acc.real
+        acc = jnp.where(in_group[..., None], acc, 0) if problem.is_ragged_in_m else acc
         return _mirrored(acc, problem.symmetry) if problem.symmetry else acc
 
     def write(blank, matrix, values):
         offsets = _offsets(matrix, problem.batch)[..., : values.shape[-2], : values.shape[-1]]
         if problem.is_ragged_in_m:
-            values, offsets = jnp.where(in_group[..., None], values, 0).sum(0), offsets[0]
+            rest = {Rest.ZERO: 0, Rest.SKIPPED: math.nan}.get(problem.groups.rest, values[-1])
+            grouped = jnp.where(in_group[..., None], values, 0).sum(0)
+            values, offsets = jnp.where(in_group.any(0)[..., None], grouped, rest), offsets[0]
         return blank.at[offsets].set(values)
 
     assert (problem.result.buffer, problem.workspace_buffer) == (
@@ -158,6 +169,8 @@ def run_plan(plan, device, operands, result):
         len(operands) + len(likes),
     )
     arguments = [*map(multiply, problem.weights), *map(read, problem.inputs)]
+    if problem.second:
+        arguments[0] += multiply(*problem.second[::-1])
     # Padding may count among a matrix's columns.
     acc, *others = (x[..., : problem.m, : problem.n] for x in arguments)
     if problem.reductions:
@@ -192,6 +205,10 @@ def run_elementwise(plan, formulas, device, operands, results):
 def run_row_sum(passes, device, x, result):
     sums = x.reshape(passes[0].rows, passes[0].length).astype(jnp.float32).sum(-1)
     return sums.reshape(result.shape).astype(result.dtype)
+
+
+def run_gather_sum(device, operands):
+    return gather_sum_lowering.reference(*operands)
 
 
 def run_rescale(head, device, operands):
@@ -229,6 +246,7 @@ def install():
             mock.patch.object(lowering, "run_plan", run_plan),
             mock.patch.object(elementwise_lowering, "run_plan", run_elementwise),
             mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
+            mock.patch.object(gather_sum_lowering, "run_plan", run_gather_sum),
             mock.patch.object(rescale, "run_rescale", run_rescale),
             mock.patch.object(quantize_lowering, "run_plan", run_quantize),
             mock.patch.object(scaled_lowering, "run_step", cublaslt_model.run_step),

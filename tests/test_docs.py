@@ -38,6 +38,13 @@ def the_readers_own(rng, page):
     def step(weights, batch):
         return weights - jax.grad(loss)(weights, batch) @ weights
 
+    own = {}
+    if page == "experts":
+        stacks = dict.fromkeys(
+            ("w_gate", "w_up", "w_down"), np.stack([w, w_gate, w_up, square]) / 4
+        )
+        own = stacks | {"router": w[:, :4], "biases": (w[:4],) * 3, "shares": abs(x[:, :2])}
+        own["indices"] = np.arange(32).reshape(16, 2) % 4
     return {
         **{"jax": jax, "jnp": jnp, "nv": nv, "nn": nn, "functools": functools},
         **{"x": x, "w": np.stack([w_gate, w_up]) if page == "ragged" else w, "bias": bias},
@@ -46,6 +53,7 @@ def the_readers_own(rng, page):
         **dict.fromkeys(("model", "layer"), lambda x: nv.matmul(x, w)),
         **{"hidden": x, "embedding": w, "labels": np.arange(16)},
         **{"loss": loss, "step": step, "train_step": step, "arguments": [x]},
+        **own,
     }
 
 

@@ -13,7 +13,8 @@ class Job(NamedTuple):
     name: str
     draw: Callable[[int], tuple[Any, ...]]
     """From a seed to the arguments."""
-    plain: Callable[..., Any]
+    plain: Callable[..., Any] | None
+    """None if XLA cannot run it. The variants are then compared with `ours`."""
     ours: Callable[..., Any]
     precision: str | None
     """For `jax.default_matmul_precision`."""

@@ -41,8 +41,9 @@ class _Trial:
         self._contenders = {
             name: JaxContender(functools.partial(_at_precision, job.precision, fn))
             for name, fn in functions.items()
+            if fn
         }
-        self._findings: dict[str, Line] = {name: {} for name in functions}
+        self._findings: dict[str, Line] = {name: {} for name in self._contenders}
         self.line: Line = {"suite": suite, "case": job.name, "contenders": self._findings}
         self._results: dict[str, Any] = {}
         self._seconds: dict[str, float] = {}
@@ -81,7 +82,7 @@ class _Trial:
                 is_our_kernel = own.get("reason") is None
                 if name != _PLAIN and (breach := expectations.breach(case, errors, is_our_kernel)):
                     own["breach"] = breach
-        elif (expected := results.pop(_PLAIN, None)) is not None:
+        elif (expected := results.pop(_PLAIN if self._job.plain else "ours", None)) is not None:
             for name, result in results.items():
                 own = self._findings[name]
                 own["difference"] = largest = float(largest_difference(expected, result))

@@ -30,6 +30,20 @@ def as_array(function: str, name: str, value: Any) -> jax.Array:
     raise TypeError(f"{function}: {name} must be an array; got {type(value).__name__}")
 
 
+def in_int32(indices: jax.Array, count: Any) -> jax.Array:
+    """Indices outside 0..count-1 become -1."""
+    indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+    is_inside = (indices >= 0) & (indices < jnp.asarray(count).astype(indices.dtype))
+    return jnp.where(is_inside, indices.astype(np.int32), -1)
+
+
+def require_function(function: str, name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(
+            f"{function}: {name} must be a function, such as jax.nn.gelu; got {value!r}"
+        )
+
+
 def as_named_sharding(out_sharding: Sharding) -> NamedSharding | None:
     if isinstance(out_sharding, NamedSharding | None):
         return out_sharding

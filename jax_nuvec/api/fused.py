@@ -12,8 +12,17 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nuvec.api.arguments import Sharding, align, as_array, describe, prepare_matmul, promote
+from jax_nuvec.api.arguments import (
+    Sharding,
+    align,
+    as_array,
+    describe,
+    prepare_matmul,
+    promote,
+    require_function,
+)
 from jax_nuvec.api.eager.caching import cached
+from jax_nuvec.api.groups import Request, fuse_groups
 from jax_nuvec.api.widening import Operand, as_operand, trace_widely
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
 from jax_nuvec.epilogue.translation import FLOATS, Translation, Untranslatable
@@ -182,13 +191,6 @@ def _fuse(
     return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *accumulators, *arrays)[0]
 
 
-def _require_function(function: str, name: str, value: Any) -> None:
-    if not callable(value):
-        raise TypeError(
-            f"{function}: {name} must be a function, such as jax.nn.gelu; got {value!r}"
-        )
-
-
 @cached(is_static=lambda _, number: type(number) is int)
 def fused_matmul(
     a: ArrayLike,
@@ -198,16 +200,23 @@ def fused_matmul(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
+    group_sizes: ArrayLike | None = None,
 ) -> jax.Array:
     """`epilogue(matmul(a, b), *operands)` in one kernel, for an element-wise JAX function.
 
     The epilogue sees the accumulator and its operands in f32. Its result is rounded once, to the
     dtype that the unfused expression has. If no kernel can apply it, XLA does, and `explain` says
     why.
+
+    With `group_sizes` the product is `ragged_dot`'s, and rows past the last group are zero. An
+    operand of shape [G, 1, N] then has a row for each group.
     """
     name, dtype = "fused_matmul", preferred_element_type
-    _require_function(name, "epilogue", epilogue)
+    require_function(name, "epilogue", epilogue)
     arrays = [as_operand(name, f"operands[{i}]", x) for i, x in enumerate(operands)]
+    if group_sizes is not None:
+        how = Request(name, precision, dtype, out_sharding)
+        return fuse_groups(how, {"a": a, "b": b}, group_sizes, epilogue, arrays)
     product, a, b = prepare_matmul(name, a, b, precision, dtype, out_sharding)
     return _fuse(name, product, [a, b], epilogue, arrays, dtype)
 
@@ -222,21 +231,28 @@ def linear(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
+    group_sizes: ArrayLike | None = None,
 ) -> jax.Array:
-    """`activation(matmul(x, w) + bias)`, as `fused_matmul` computes it. `w` is [K, N]."""
+    """`activation(matmul(x, w) + bias)`, as `fused_matmul` computes it. `w` is [K, N].
+
+    With `group_sizes`, `w` is [G, K, N], and the bias is [N] or [G, N].
+    """
     name, dtype = "linear", preferred_element_type
     if activation is not None:
-        _require_function(name, "activation", activation)
-    product, x, w = prepare_matmul(name, x, w, precision, dtype, out_sharding, ("x", "w"))
+        require_function(name, "activation", activation)
     biases = [] if bias is None else [as_array(name, "bias", bias)]
-    for given in biases:
-        _broadcast_shape(name, "bias", given, product.contraction.result_shape(x.shape, w.shape))
 
     def epilogue(acc: jax.Array, *addends: jax.Array) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):
             acc = sum(addends, start=acc)
         return acc if activation is None else activation(acc)
 
+    if group_sizes is not None:
+        how = Request(name, precision, dtype, out_sharding)
+        return fuse_groups(how, {"x": x, "w": w}, group_sizes, epilogue, biases, are_biases=True)
+    product, x, w = prepare_matmul(name, x, w, precision, dtype, out_sharding, ("x", "w"))
+    for given in biases:
+        _broadcast_shape(name, "bias", given, product.contraction.result_shape(x.shape, w.shape))
     return _fuse(name, product, [x, w], epilogue, biases, dtype)
 
 
@@ -250,20 +266,30 @@ def gated_linear(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
+    group_sizes: ArrayLike | None = None,
 ) -> jax.Array:
-    """`activation(matmul(x, w_gate)) * matmul(x, w_up)`, rounded once. Weights are [K, N]."""
+    """`activation(matmul(x, w_gate)) * matmul(x, w_up)`, rounded once.
+
+    The weights are [K, N], or [G, K, N] with `group_sizes`.
+    """
     name, dtype = "gated_linear", preferred_element_type
-    _require_function(name, "activation", activation)
+    require_function(name, "activation", activation)
     w_gate, w_up = as_array(name, "w_gate", w_gate), as_array(name, "w_up", w_up)
     if w_gate.shape != w_up.shape:
         shapes = f"w_gate has shape {w_gate.shape} and w_up has shape {w_up.shape}"
         raise ValueError(f"{name}: the weights must have one shape; {shapes}")
     if w_gate.dtype != w_up.dtype:
         w_gate, w_up = (w.astype(jnp.result_type(w_gate, w_up)) for w in (w_gate, w_up))
-    product, x, w_up = prepare_matmul(name, x, w_up, precision, dtype, out_sharding, ("x", "w_up"))
-    w_gate = lax.reshape(w_gate, w_up.shape).astype(w_up.dtype)
 
     def epilogue(up: jax.Array, gate: jax.Array) -> jax.Array:
         return activation(gate) * up
 
+    if group_sizes is not None:
+        how, factors = (
+            Request(name, precision, dtype, out_sharding),
+            {"x": x, "w_up": w_up, "w_gate": w_gate},
+        )
+        return fuse_groups(how, factors, group_sizes, epilogue, [])
+    product, x, w_up = prepare_matmul(name, x, w_up, precision, dtype, out_sharding, ("x", "w_up"))
+    w_gate = lax.reshape(w_gate, w_up.shape).astype(w_up.dtype)
     return _fuse(name, product, [x, w_up, w_gate], epilogue, [], dtype)

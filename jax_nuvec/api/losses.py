@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nuvec.api.arguments import as_array
+from jax_nuvec.api.arguments import as_array, in_int32
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.epilogue.evaluation import vary_like, widened
 from jax_nuvec.ops.base.precision import resolve_precision
@@ -76,13 +76,6 @@ def _weights(weights: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array
     return jnp.broadcast_to(given, shape)
 
 
-def _in_int32(labels: jax.Array, classes: Any) -> jax.Array:
-    """Labels outside 0..classes-1 become -1."""
-    labels = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
-    is_counted = (labels >= 0) & (labels < jnp.asarray(classes).astype(labels.dtype))
-    return jnp.where(is_counted, labels.astype(np.int32), -1)
-
-
 def _sharded_alike(x: jax.Array, *of_tokens: jax.Array) -> list[jax.Array]:
     """On an explicit mesh: as x's tokens are, or else as the others' are."""
     types = [jax.typeof(y).sharding for y in (x, *of_tokens)]
@@ -126,7 +119,7 @@ def linear_cross_entropy(
     precision, dtype = resolve_precision(None, x.dtype, w.dtype), jnp.result_type(x, w)
     scalars = _scalars(z_loss, softcap, widened(dtype))
     x, labels, weights = _sharded_alike(
-        x, _in_int32(labels, w.shape[1]), _weights(weights, labels.shape, scalars.dtype)
+        x, in_int32(labels, w.shape[1]), _weights(weights, labels.shape, scalars.dtype)
     )
     weights = jnp.where(labels >= 0, weights, 0)
     if reduction == "mean":

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nuvec.api.arguments import (
     Sharding,
     as_array,
-    as_named_sharding,
     describe,
     prepare_matmul,
     promote,
@@ -20,13 +19,12 @@ from jax_nuvec.api.arguments import (
     type_in_lax,
 )
 from jax_nuvec.api.eager.caching import cached
-from jax_nuvec.epilogue.evaluation import vary_like
+from jax_nuvec.api.groups import Request, prepare_groups
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import current_options, options
 from jax_nuvec.ops.dot.primitive import multiply
 from jax_nuvec.ops.ragged.primitive import multiply_groups
-from jax_nuvec.ops.ragged.reference import Form, RaggedProduct
 
 
 @cached()
@@ -129,17 +127,6 @@ def einsum(
         )
 
 
-def _check_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> None:
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"ragged_dot: group_sizes must hold integers; got {sizes.dtype}")
-    has_ranks = (lhs.ndim, rhs.ndim, sizes.ndim) == (2, 3, 1)
-    if not has_ranks or rhs.shape[:2] != (*sizes.shape, lhs.shape[1]):
-        raise TypeError(
-            "ragged_dot: lhs, rhs and group_sizes must have shapes (m, k), (g, k, n) and (g,);"
-            f" got {lhs.shape}, {rhs.shape} and {sizes.shape}"
-        )
-
-
 @cached()
 def ragged_dot(
     lhs: ArrayLike,
@@ -164,17 +151,6 @@ def ragged_dot(
             "ragged_dot: group_offset must be None, as for jax.lax.ragged_dot. Slice rhs and"
             " group_sizes to the groups that you want, and lhs to their rows."
         )
-    named = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes}
-    a, b, sizes = (as_array("ragged_dot", name, value) for name, value in named.items())
-    _check_ragged(a, b, sizes)
-    sharding = as_named_sharding(out_sharding)
-    preferred = None if preferred_element_type is None else np.dtype(preferred_element_type)
-
-    def in_lax(*operands: jax.Array) -> jax.Array:
-        x, w, counts = vary_like(operands)
-        return lax.ragged_dot(x, w, counts, None, preferred, out_sharding=sharding)
-
-    (like,) = jax.make_jaxpr(in_lax)(a, b, sizes).out_avals
-    resolved = resolve_precision(precision, a.dtype, b.dtype)
-    product = RaggedProduct(Form.NN, resolved, like.dtype, current_options())
-    return multiply_groups(product, like, a, b, sizes)
+    how = Request("ragged_dot", precision, preferred_element_type, out_sharding)
+    product, like, operands = prepare_groups(how, {"lhs": lhs, "rhs": rhs}, group_sizes)
+    return multiply_groups(product, like, *operands)

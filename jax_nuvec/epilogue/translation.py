@@ -357,6 +357,12 @@ class Translation:
 
         return apply
 
+    @property
+    def sources(self) -> list[int | None]:
+        """For each input that is an argument as it was given, its place after the accumulators."""
+        places = {x: i for i, x in enumerate(self._walk.top.jaxpr.invars[len(self._walk.accs) :])}
+        return [places.get(x.var) if x.scope is self._walk.top else None for x in self._walk.leaves]
+
     def inputs(self, *operands: jax.Array | None) -> list[jax.Array]:
         """What the formulas read, given the arguments after the accumulators. None is unread."""
         walk, jaxpr = self._walk, self._closed.jaxpr

@@ -1,6 +1,6 @@
 """The components that the product kernels and their passes share."""
 
-from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Matrix, Problem, Symmetry, ceil_div
+from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Matrix, Problem, Rest, Symmetry, ceil_div
 from jax_nuvec.gemm.tiling import Schedule, Tile, index_type, shifted_staging_bytes, subtile_n
 from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.arguments import Member, Members, Pointer, Struct
@@ -67,6 +67,7 @@ def scheduler(
         "SPLIT_K": part_depth > 0,
         "RAGGED_M": groups is not None and groups.axis == "m",
         "RAGGED_K": groups is not None and groups.axis == "k",
+        "VISITS_REST": groups is not None and groups.axis == "m" and groups.rest != Rest.SKIPPED,
     }
     return Component({"shape": shape, "schedule": tiles}, settings)
 

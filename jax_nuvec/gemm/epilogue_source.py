@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from jax_nuvec.gemm.arguments import matrix_struct
-from jax_nuvec.gemm.problem import Matrix, Problem
+from jax_nuvec.gemm.problem import Matrix, Problem, Rest
 from jax_nuvec.runtime.arguments import Member, Struct
 from jax_nuvec.runtime.source import Component, Settings
 
@@ -62,7 +62,11 @@ def epilogue(problem: Problem, staged: Mapping[int, int] = MappingProxyType({}))
     values = {f"x{i}": x for i, x in enumerate(["other", *reads] if problem.gate else reads)}
     values |= {f"r{i}": f"reduced[{i}]" for i in range(len(problem.reductions))}
     values["column_index"] = "window.columns.first + column"
-    calls = "".join(_evaluator(i, x.expression, values) for i, x in enumerate(problem.sinks))
+    expressions = [x.expression for x in problem.sinks]
+    if problem.groups and problem.groups.rest is Rest.ZERO:
+        is_in_group = "window.batch.group == window.batch.at[0]"
+        expressions = [f"select({is_in_group}, {x}, 0.f)" for x in expressions]
+    calls = "".join(_evaluator(i, x, values) for i, x in enumerate(expressions))
     kinds = {name: f"PrefetchedInput<{x.type}>" for name, x in inputs.items()}
     kinds |= {
         f"input{i}": f"StagedInput<{problem.inputs[i].dtype}, {x}>" for i, x in staged.items()

@@ -82,7 +82,8 @@ class Backend:
     """None if a user cannot force its tile."""
     invariant_depths: range = range(0)
     """The K for which it serves `batch_invariant`, with one order of summation for every tile."""
-    takes_gate: bool = False
+    has_every_loader: bool = False
+    """Whether it can load a gate, a second pair of operands, and gathered rows."""
     takes_groups: bool = False
     takes_complex: bool = True
     mirrors: bool = False

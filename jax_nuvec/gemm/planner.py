@@ -46,6 +46,20 @@ def _oriented(problem: Problem, swapped: bool) -> Problem:
     return as_real(problem.swapped if swapped else problem)
 
 
+def _may_swap(problem: Problem) -> bool:
+    if problem.is_compound or problem.reductions:
+        return False
+    # Both operands of a ragged K are cut alike, so they may swap to put the f32 one in registers.
+    return not problem.groups or (problem.is_ragged_in_k and problem.is_mixed)
+
+
+def _may_split(problem: Problem) -> bool:
+    """The parts of a ragged K take the one batch axis that may follow the groups."""
+    if problem.gate or problem.second:
+        return False
+    return not problem.groups or (problem.is_ragged_in_k and len(problem.batch) == 1)
+
+
 def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     """None if the choice cannot run the problem on the device, or is not accurate enough."""
     backend, method = BACKENDS.get(choice.kernel), choice.method
@@ -54,16 +68,14 @@ def build_plan(choice: Choice, problem: Problem, device: Device) -> Plan | None:
     is_complex = problem.a.is_complex or problem.b.is_complex
     if choice.swapped not in orientations(problem) or (is_complex and not backend.takes_complex):
         return None
-    # A gate and groups belong to one side of the product, and to the whole of K.
-    is_rearranged = choice.swapped or choice.splits > 1
-    if problem.gate and (is_rearranged or not backend.takes_gate):
+    needs_more = problem.gate or problem.second or problem.gathers
+    if (needs_more and not backend.has_every_loader) or (
+        problem.groups and not backend.takes_groups
+    ):
         return None
-    # Both operands of a ragged K are cut alike, so they may swap to put the f32 one in registers.
-    if problem.is_ragged_in_k and problem.is_mixed:
-        is_rearranged = choice.splits > 1
-    if problem.groups and (is_rearranged or not backend.takes_groups):
-        return None
-    if problem.reductions and choice.swapped:
+    if (choice.swapped and not _may_swap(problem)) or (
+        choice.splits > 1 and not _may_split(problem)
+    ):
         return None
     return _build_oriented(choice, _oriented(problem, choice.swapped), device)
 
@@ -76,6 +88,9 @@ def _build_oriented(choice: Choice, problem: Problem, device: Device) -> Plan | 
     is_final = depth >= problem.k and not (problem.reductions and choice.method.is_guarded)
     kernel = backend.build(choice, problem, device) if is_final else None
     if not is_final or (kernel and problem.reductions and not backend.reduces_rows(kernel)):
+        # The pass that reduces knows no groups.
+        if problem.is_ragged_in_m:
+            return None
         kernel = backend.build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel)
 
@@ -122,7 +137,7 @@ def _ways(
 def _splits_to_try(plan: Plan, device: Device) -> set[int]:
     """Enough parts to give every SM a tile, or as many tiles as it can hold."""
     demand = BACKENDS[plan.choice.kernel].demand(plan.kernel, device.rates)
-    most = plan.problem.k // (2 * _PART_GRANULE)
+    most = plan.problem.depth // (2 * _PART_GRANULE)
     filling = device.multiprocessors / demand.tiles
     counts = {min(int(filling * share), most) for share in (0.5, 1, min(demand.resident, 4))}
     return {count for count in counts if count > 1}
@@ -131,7 +146,7 @@ def _splits_to_try(plan: Plan, device: Device) -> set[int]:
 def candidates(
     problem: Problem, device: Device, constraints: Constraints = _FREE
 ) -> Iterator[Plan]:
-    """Without constraints or a gate there is always one."""
+    """Without constraints there is always one, unless the problem is compound."""
     build = functools.partial(
         _build_within_limit, problem=problem, device=device, constraints=constraints
     )
@@ -191,7 +206,7 @@ def ranked_plans(problem: Problem, device: Device, constraints: Constraints = _F
     plans = sorted(
         candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
     )
-    if not plans and not problem.gate:
+    if not plans and not problem.is_compound:
         raise ValueError(_why_no_plan(problem, device, constraints))
     return plans
 

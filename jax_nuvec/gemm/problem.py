@@ -185,6 +185,14 @@ class Matrix:
         )
 
 
+class Rest(Enum):
+    """What a ragged M's rows after the last group hold."""
+
+    EPILOGUE = "the epilogue of zero"
+    ZERO = "zero"
+    SKIPPED = "anything, since they are not written"
+
+
 class Groups(NamedTuple):
     """M or K is cut into groups, which the first batch axis counts. There is at most one more."""
 
@@ -194,6 +202,9 @@ class Groups(NamedTuple):
     """Of the sizes, along the second batch axis."""
     buffer: int = -1
     """Holds the sizes, as 32-bit integers."""
+    rest: Rest = Rest.EPILOGUE
+    gathers: bool = False
+    """Whether the next buffer has, for each place on the ragged axis, the row of `a` to read."""
 
 
 class Output(NamedTuple):
@@ -243,9 +254,11 @@ class Problem:
     groups: Groups | None = None
     symmetry: Symmetry | None = None
     reductions: tuple[Reduction, ...] = ()
-    """For a real, dense product with row-major outputs, of which it may then have none."""
+    """For a real product with a dense K and row-major outputs, of which it may then have none."""
     span: int = 64
     """64 or 128."""
+    second: tuple[Matrix, ...] = ()
+    """Another `a` and `b`, laid out alike, whose product is added to the same accumulators."""
 
     @property
     def parts(self) -> int:
@@ -269,6 +282,19 @@ class Problem:
     @property
     def is_ragged_in_k(self) -> bool:
         return self.groups is not None and self.groups.axis == "k"
+
+    @property
+    def gathers(self) -> bool:
+        return self.groups is not None and self.groups.gathers
+
+    @property
+    def pairs(self) -> int:
+        return 2 if self.second else 1
+
+    @property
+    def is_compound(self) -> bool:
+        """Whether it may have no plan, and must then be run as plainer problems."""
+        return bool(self.gate or self.second or self.gathers or (self.groups and self.reductions))
 
     @property
     def weights(self) -> tuple[Matrix, ...]:
@@ -300,7 +326,7 @@ class Problem:
     @property
     def operands(self) -> tuple[Matrix, ...]:
         """In the order of their buffers, unless the problem is swapped."""
-        return self.a, *self.weights, *self.inputs
+        return self.a, *self.weights, *self.second, *self.inputs
 
     @property
     def m(self) -> int:
@@ -318,7 +344,7 @@ class Problem:
     def depth(self) -> int:
         """How much of K one tile sums, or is expected to."""
         if self.is_ragged_in_k:
-            return ceil_div(self.k, self.batch[0])
+            return ceil_div(self.part_depth or self.k, self.batch[0])
         return self.part_depth or self.k
 
     @property
@@ -352,13 +378,18 @@ class Problem:
         def number(matrix: Matrix) -> Matrix:
             return replace(matrix, buffer=next(numbers))
 
+        def of_groups(groups: Groups) -> Groups:
+            sizes, *_ = itertools.islice(numbers, 1 + groups.gathers)
+            return groups._replace(buffer=sizes)
+
         return replace(
             self,
             a=number(self.a),
             b=number(self.b),
             gate=self.gate and number(self.gate),
+            second=tuple(map(number, self.second)),
             inputs=tuple(map(number, self.inputs)),
-            groups=self.groups and self.groups._replace(buffer=next(numbers)),
+            groups=self.groups and of_groups(self.groups),
             outputs=tuple(x._replace(matrix=number(x.matrix)) for x in self.outputs),
             reductions=tuple(x._replace(matrix=number(x.matrix)) for x in self.reductions),
         )

@@ -58,6 +58,8 @@ def slabs_like(problem: Problem, first: Problem) -> Iterator[Problem]:
 
 def _halves(slab: Problem) -> Iterator[Problem]:
     """The first half along each axis that can still be cut."""
+    if slab.second or slab.gathers:
+        return
     sizes = _extents(slab)
     # Group offsets are known only at run time, so batch axes and a ragged M cannot be cut.
     first_axis = len(slab.batch) if slab.groups else 0

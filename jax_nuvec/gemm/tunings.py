@@ -67,6 +67,7 @@ def problem_key(problem: Problem, *, batch_invariant: bool) -> str:
     matrices = map(described, (problem.a, problem.b, problem.result, *problem.inputs))
     is_saving = len(problem.outputs) > 1
     traits = {"gated": problem.gate, "saving": is_saving, "invariant": batch_invariant}
+    traits |= {"ragged-m": problem.is_ragged_in_m, "ragged-k": problem.is_ragged_in_k}
     if problem.symmetry:
         traits |= {"symmetric": True, "one-array": problem.a.buffer == problem.b.buffer}
     return " ".join([sizes, *matrices, problem.accuracy.value, *filter(traits.get, traits)])

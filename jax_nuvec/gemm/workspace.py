@@ -97,7 +97,7 @@ def transposes_partials(result: Matrix) -> bool:
 @functools.lru_cache(maxsize=256)
 def split_along_k(problem: Problem, depth: int) -> Problem:
     """The products of the parts of K, as f32 matrices at the start of the workspace."""
-    kept = len(problem.batch) if problem.matrices > 1 else 0
+    kept = len(problem.batch) if problem.matrices > 1 or problem.groups else 0
     batch = *problem.batch[:kept], ceil_div(problem.k, depth)
     a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
     is_transposed = transposes_partials(problem.result)
@@ -108,9 +108,10 @@ def split_along_k(problem: Problem, depth: int) -> Problem:
         partials.transposed if is_transposed else replace(partials, embedding=stored.embedding)
     )
     outputs = (Output(partials),)
-    return Problem(
-        batch, a, b, outputs, problem.accuracy, part_depth=depth, symmetry=problem.symmetry
-    )
+    parts = Problem(batch, a, b, outputs, problem.accuracy, part_depth=depth)
+    # Every part reads the same sizes.
+    groups = problem.groups and problem.groups._replace(stride=0)
+    return replace(parts, symmetry=problem.symmetry, groups=groups)
 
 
 class Allocator:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_nuvec.epilogue.evaluation import widened
@@ -34,6 +35,8 @@ _BURST_SECONDS = 0.008
 _RESULT_BYTES_AT_ONCE = 4 << 30
 # The planner's own choice stands unless another is faster by more than the noise.
 _MARGIN = 0.99
+# Sizes then differ from their mean by about a third.
+_EVENNESS = 10
 
 # Part of jit's cache key, so that what was compiled before a tuning is compiled again.
 _generation = jax.make_user_context(default_value=0)
@@ -128,6 +131,31 @@ def _draw_factors(seed: int, problem: Problem) -> list[jax.Array]:
     return [_as_buffer(values, problem, a), _as_buffer(others, problem, b)]
 
 
+def _in_equal_groups(problem: Problem) -> tuple[Problem, np.ndarray]:
+    """The dense batch that equal groups make of the start of each buffer, and their sizes."""
+    (groups,), is_in_m = problem.batch, problem.is_ragged_in_m
+    length = problem.m if is_in_m else problem.k
+    filled, size = min(groups, length), max(1, length // groups)
+
+    def by_rows(x: Matrix) -> Matrix:
+        return replace(x, rows=size, batch_strides=(x.batch_strides[0] or size * x.row_stride,))
+
+    dense = replace(problem, batch=(filled,), groups=None)
+    if is_in_m:
+        dense = replace(dense.with_results(by_rows), a=by_rows(problem.a))
+    else:
+        a, b = (by_rows(x.transposed).transposed for x in (problem.a, problem.b))
+        dense = replace(dense, a=a, b=b)
+    return dense, size * (np.arange(groups, dtype=np.int32) < filled)
+
+
+def _uneven_sizes(seed: int, problem: Problem) -> jax.Array:
+    """As a router gives them. Equal groups would flatter a tile that happens to divide them."""
+    rng, (groups,) = np.random.default_rng(seed), problem.batch
+    length = problem.m if problem.is_ragged_in_m else problem.k
+    return jnp.asarray(rng.multinomial(length, rng.dirichlet([_EVENNESS] * groups)), np.int32)
+
+
 class CompiledPlan(NamedTuple):
     call: Callable[..., list[jax.Array]]
     burst_over: Callable[[timing.OperandSets], timing.Burst]
@@ -140,6 +168,7 @@ class Bench:
         self.task, problem = task, task.problem
         self.results = [_buffer_like(problem, matrix) for matrix in problem.results]
         self.operands = [_buffer_like(problem, matrix) for matrix in problem.operands]
+        self.sizes = [jax.ShapeDtypeStruct(problem.batch, np.int32)] if problem.groups else []
         call_bytes = sum(map(problem.bytes_of, (*problem.results, *problem.operands)))
         self.sets = min(timing.sets_needed(call_bytes, self.expected_seconds(best)), most_sets)
         result_bytes = self.sets * problem.bytes_of(problem.result)
@@ -152,16 +181,31 @@ class Bench:
         first_seed = index * len(self.operands)
         factors = _draw_factors(first_seed, self.task.problem) if self.task.problem.symmetry else []
         others = list(enumerate(self.operands, first_seed))[len(factors) :]
-        return [*factors, *(_draw(seed, like) for seed, like in others)]
+        sizes = (_uneven_sizes(index, self.task.problem) for _ in self.sizes)
+        return [*factors, *(_draw(seed, like) for seed, like in others), *sizes]
+
+    def gives_right_results(self, call: Callable[..., Any], operands: Sequence[jax.Array]) -> bool:
+        if not self.sizes:
+            return bool(is_right(self.task, call(*operands), operands))
+        dense, sizes = _in_equal_groups(self.task.problem)
+
+        def starts(buffers: Sequence[jax.Array], matrices: Sequence[Matrix]) -> list[jax.Array]:
+            return [
+                x[: _buffer_like(dense, y).size] for x, y in zip(buffers, matrices, strict=True)
+            ]
+
+        results = starts(call(*operands[:-1], sizes), dense.results)
+        task = self.task._replace(problem=dense)
+        return bool(is_right(task, results, starts(operands[:-1], dense.operands)))
 
     def compile(self, plan: Plan, expected_seconds: float, burst_seconds: float) -> CompiledPlan:
         @jax.jit
         def call(*operands: jax.Array) -> list[jax.Array]:
             return lowering.run_plan(plan, self.task.device, operands, self.results)
 
-        sets_like = [self.operands] * self.sets
-        loop = timing.compile_loop(call, sets_like, expected_seconds, burst_seconds)
-        return CompiledPlan(call.lower(*self.operands).compile(), loop)
+        likes = self.operands + self.sizes
+        loop = timing.compile_loop(call, [likes] * self.sets, expected_seconds, burst_seconds)
+        return CompiledPlan(call.lower(*likes).compile(), loop)
 
 
 def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
@@ -172,7 +216,7 @@ def _time_plans(task: Task, plans: Sequence[Plan]) -> dict[int, float]:
     sets = list(map(bench.draw_set, range(bench.sets)))
     loops = {}
     for index, (call, loop) in enumerate(compiled):
-        if is_right(task, call(*sets[0]), sets[0]):
+        if bench.gives_right_results(call, sets[0]):
             loops[index] = loop
         else:
             warnings.warn(

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive, primitives
 
 from jax_nuvec.ops.dot.primitive import product_p
 from jax_nuvec.ops.fp8.scaled.primitive import dimension_numbers, scaled_product_p
+from jax_nuvec.ops.ragged.compound import compound_p
 from jax_nuvec.ops.ragged.primitive import ragged_product_p
 from jax_nuvec.ops.ragged.reference import DIMENSION_NUMBERS, Form
 
@@ -38,9 +39,9 @@ def checkpoint_policy(policy: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     def adapted(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-        if primitive is ragged_product_p:
+        if primitive in (ragged_product_p, compound_p):
             namesake, lax_params = _in_lax(params["product"].form)
-            return policy(namesake, *operands, **lax_params)
+            return policy(namesake, *operands[:3], **lax_params)
         if primitive not in (product_p, scaled_product_p):
             return policy(primitive, *operands, **params)
         product = params["product"]

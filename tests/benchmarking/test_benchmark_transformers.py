@@ -9,7 +9,7 @@ from benchmarks import tables
 from benchmarks.__main__ import main
 from benchmarks.jobs import measuring
 from benchmarks.lines import read_results
-from benchmarks.transformers import losses, products, programs
+from benchmarks.transformers import experts, losses, products, programs
 
 SHRINK = 256
 
@@ -26,7 +26,7 @@ def test_every_job_traces_at_its_full_size():
             jax.eval_shape(fn, *arguments)
         return sum(x.size for x in jax.tree.leaves(arguments))
 
-    jobs = *products.jobs(1), *programs.jobs(1), *losses.jobs(1)
+    jobs = *products.jobs(1), *programs.jobs(1), *losses.jobs(1), *experts.jobs(1)
     assert {job.name: values(job) >> 20 for job in jobs} == {
         "two dtypes, 8192x4096x4096": 80,
         "two dtypes, 8 groups 8192x2048x2048": 64,
@@ -37,6 +37,8 @@ def test_every_job_traces_at_its_full_size():
         "llama-1b bf16": 1274,
         "loss, 8192x768x50257": 42,
         "loss, 32768x2560x128256": 393,
+        "experts, 16384x2560x1280, 4 of 64": 680,
+        "experts, 24576x1536x256, 8 of 128": 216,
     }
 
 
@@ -57,6 +59,13 @@ def test_a_job_is_timed_compared_and_reported(only, tmp_path, capsys):
     report = capsys.readouterr().out.partition("### transformers")[2]
     assert "| × XLA | temporary MB | taken | left | results differ |" in report
     assert f"| {line['case']} | direct calls |" in report
+
+
+def test_a_job_that_xla_cannot_run_is_compared_with_accelerate():
+    (line,) = measuring.measure(tables.TRANSFORMERS_SUITE, experts.jobs(SHRINK)[:1], threads=1)
+    (table,) = tables.tables_of([line])
+    assert len(table.rows) == 2
+    assert line["contenders"]["ours-direct"]["difference"] < 0.02
 
 
 def test_each_way_fails_alone():

@@ -73,6 +73,7 @@ INSTRUCTIONS = {
     r"discard\.global\.L2": "emulator::discard_line(u64({0}))",
     # Asynchronous copies.
     r"cp\.async\.c[ag]\.shared\.global(\.L2::\d+B)?": "emulator::copy_start({all})",
+    rf"cp\.async\.mbarrier\.arrive\.noinc{_SHARED}\.b64": "emulator::copy_arrive({0})",
     r"cp\.async\.commit_group": "emulator::copy_commit()",
     r"cp\.async\.wait_group": "emulator::copy_wait({0})",
     r"cp\.async\.wait_all": "emulator::copy_commit(), emulator::copy_wait(0)",

@@ -15,6 +15,7 @@ from jax_nuvec.ops.cross_entropy import rescale
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
+from jax_nuvec.ops.gather_sum import lowering as gather_sum_lowering
 from jax_nuvec.ops.row_sum import lowering as row_sum_lowering
 from jax_nuvec.ops.sharding import automatic_mesh
 from jax_nuvec.runtime import custom_call
@@ -33,6 +34,7 @@ _REAL_FUNCTIONS = {
     "run_plan": lowering.run_plan,
     "run_elementwise": elementwise_lowering.run_plan,
     "run_row_sum": row_sum_lowering.run_plan,
+    "run_gather_sum": gather_sum_lowering.run_plan,
     "run_rescale": rescale.run_rescale,
     "run_quantize": quantize_lowering.run_plan,
 }

@@ -4,6 +4,7 @@ import functools
 import random
 from unittest import mock
 
+import expert_layers
 import fp8_checks
 import jax
 import jax.numpy as jnp
@@ -245,6 +246,16 @@ def cross_entropy(dice):
         losses.assert_within(actual, wanted)
 
 
+def expert_layer(dice):
+    sizes, choices = dice.sizes(600, 300, 300), dice.choice([(1, 1), (4, 2), (8, 3), (40, 4)])
+    forms = {"gate": dice.random() < 0.8, "biases": dice.choice(["", "", "ud"])}
+    learned, indices = expert_layers.draw_layer(dice.rng, *sizes, *choices, dice.dtype, **forms)
+    indices -= dice.choice([0, 1])
+    expert_layers.assert_step_is_right(
+        dice.rng, learned, indices, run=lambda step: functools.partial(dice.call, step)
+    )
+
+
 FP8_OPERATIONS = quantize, scaled_matmul, fp8_step
 OPERATIONS = (
     *(matmul, matmul, gemm, linear, gated_linear, ragged_step, elementwise, row_sum),
@@ -255,10 +266,12 @@ OPERATIONS = (
 # They take the seeds from here on, so that the sanitizers' earlier seeds keep their problems.
 FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm, gram)
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
-FIRST_LOSS_SEED, SEED_COUNT = 2800, 2950
+FIRST_LOSS_SEED, FIRST_EXPERTS_SEED, SEED_COUNT = 2800, 2950, 3050
 
 
 def operation_of(seed):
+    if seed >= FIRST_EXPERTS_SEED:
+        return expert_layer
     if seed >= FIRST_LOSS_SEED:
         return cross_entropy
     if seed >= FIRST_TRAINING_SEED:

@@ -19,7 +19,12 @@ def use_random_plans(seed, monkeypatch):
     def choose_plan(problem, device, constraints):
         dice = random.Random(f"{seed} {problem.m} {problem.n} {problem.k}")
         device = dice.choice([device, crowded(device)])
-        splits = None if problem.gate or problem.groups else dice.choice([None, None, 3, 40])
+        is_whole = problem.gate or problem.second or problem.is_ragged_in_m
+        splits = (
+            None
+            if is_whole or (problem.groups and problem.batch[1:])
+            else dice.choice([None, None, 3, 40])
+        )
         # Few tiles hold whole spans, so a pass would take nearly every reduction.
         preferred = (lambda plan: not plan.passes_after) if problem.reductions else None
         constraints = constraints._replace(split_k=splits)

@@ -42,6 +42,8 @@ SEEDS = (
     2800,
     2802,
     2825,
+    2950,
+    2960,
 )
 KINDS = {
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
@@ -55,6 +57,7 @@ KINDS = {
     *(f"{x} by 3xf16" for x in ("ill_scaled_matmul", "complex_gemm", "gram")),
     *(f"gram on {kernel}" for kernel in ("wgmma", "mma", "direct")),
     *("wgmma 2xbf16", "two_dtypes by tf32", "ping-pong", "writes 3 results", "staged inputs"),
+    *("gathers its rows", "sums two products", "expert_layer on gather_sum", "ragged K in parts"),
     *(f"reductions by {x}" for x in ("wgmma", "a pass")),
     *(f"{x}: one triangle, mirrored" for x in ("symmetric", "Hermitian")),
 }
@@ -103,6 +106,8 @@ def kinds_of(seed, monkeypatch):
         if record.split_k > 1:
             yield f"{record.kernel} in parts"
     for plan in plans:
+        if plan.problem.is_ragged_in_k and plan.splits > 1:
+            yield "ragged K in parts"
         if plan.problem.reductions:
             yield f"reductions by {'a pass' if plan.passes_after else plan.choice.kernel}"
         if getattr(plan.kernel, "shifted_staging_bytes", 0):

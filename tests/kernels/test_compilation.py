@@ -214,3 +214,10 @@ def test_the_kernels_of_a_loss(target, dtype, features, classes):
     assert not plan.passes_after
     assert_compiles_cleanly(plan, device)
     assert_compiles_cleanly(choose_plan(head.gradient_of_w(4096, dtype, adds=True), device), device)
+
+
+@pytest.mark.parametrize(("axis", "layout", "shared"), [("m", "nn", "a"), ("k", "tn", "ab")])
+def test_a_gate_with_gathered_rows(axis, layout, shared):
+    bare = with_groups(make_problem("bf16", *CUBE, layout, batch=(4,), shared=shared), axis)
+    gathering = replace(bare, gate=bare.b, groups=bare.groups._replace(gathers=True))
+    assert_compiles_cleanly(choose_plan(with_outputs(gathering, "sum", "x0"), H100), H100)

@@ -273,3 +273,21 @@ def test_on_a_mesh_it_tunes_the_shards_that_are_known(mesh):
             whole.update(sharding=jax.NamedSharding(mesh, jax.P("x"))), b
         )
     assert record.tuned == plan_in_use().tuned == bool(mesh.explicit_axes)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+def test_ragged_products_are_checked_timed_and_stored_apart_from_dense_ones(rows, path, recwarn):
+    def step(x, w, bias, sizes):
+        layer = functools.partial(nv.linear, x, bias=bias, activation=jnp.tanh, group_sizes=sizes)
+        return jax.value_and_grad(lambda w: layer(w).sum())(w)
+
+    arrays = like(rows, 40, dtype=bf16), like(4, 40, 72, dtype=bf16), like(4, 72, dtype=bf16)
+    records = nv.autotune(step)(*arrays, like(4, dtype="int32"))
+    assert [(x.tuned, x.microseconds > 0) for x in records] == [(True, True)] * 2
+    assert not [x for x in recwarn if "rejects" in str(x.message)]
+    assert all(f'ragged-{axis}"' in path.read_text() for axis in "mk")
+
+
+def test_the_report_notes_a_product_that_it_cannot_time():
+    (record,) = nv.autotune(nv.linear_cross_entropy)(*OPERANDS, like(72, dtype="int32"))
+    assert (record.notes[-1], record.tuned) == ("autotune cannot time it", False)

@@ -1,7 +1,7 @@
 """Ends a split-K product: adds its partial sums in a fixed order, and applies the epilogue."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax_nuvec.gemm.arguments import DIRECT_THREADS, direct_tiles, matrix_struct
@@ -40,7 +40,7 @@ class Reduce(Pass):
 
     def launch(self, device: Device) -> Launch:
         """Each thread loads its parts in one pass, so the kernel takes one load's latency."""
-        problem, partials = self.problem, self.in_parts.result
+        problem, partials = replace(self.problem, groups=None), self.in_parts.result
         if transposes_partials(problem.result):
             problem, partials = problem.swapped, partials.transposed
         tile = Tile(1, partials_run(problem.n), _PARTS_PER_PASS)

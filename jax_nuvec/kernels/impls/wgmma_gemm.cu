@@ -6,8 +6,8 @@
 // Also defines `struct MainLoop`, from mainloop/.
 #include "generated/arguments.cuh"
 
-static_assert(sizeof(Arguments::a_maps) == BoxesOfA::MAPS * sizeof(tma::Map));
-static_assert(sizeof(Arguments::b_maps) == WEIGHTS * BoxesOfB::MAPS * sizeof(tma::Map));
+static_assert(sizeof(Arguments::a_maps) == PAIRS * BoxesOfA::MAPS * sizeof(tma::Map));
+static_assert(sizeof(Arguments::b_maps) == PAIRS * WEIGHTS * BoxesOfB::MAPS * sizeof(tma::Map));
 
 // A consumer warp's staging: for its results, and then for its inputs.
 constexpr int WARP_BYTES = STAGING_BYTES + INPUT_STAGING_BYTES;
@@ -31,6 +31,18 @@ inline void produce(const Arguments& args, PipelineState pipeline) {
     if (!RAGGED || elect_one_lane()) producer.load(args.shape, tile, steps_of(args, tile));
   });
   if (!RAGGED || elect_one_lane()) producer.finish();
+}
+
+// `Arguments` has a `gather` only if it GATHERS_A.
+template <class Given>
+void gather(const Given& args, PipelineState pipeline) {
+  if constexpr (GATHERS_A) {
+    const Producer of_b = {args.a_maps, args.b_maps, args.a, args.b, pipeline};
+    auto producer = gathering(args.gather, of_b);
+    for_each_tile(args,
+                  [&](const Tile& tile) { producer.load(args.shape, tile, steps_of(args, tile)); });
+    producer.finish();
+  }
 }
 
 template <class Loop>
@@ -73,7 +85,7 @@ inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32
   ConsumerSchedule consumers(warp);
   if constexpr (PING_PONG) warp %= ConsumerSchedule::WARPS_PER_TILE;
   for_each_tile(args, [&](Tile first) {
-    const u32 steps = steps_of(args, first).count;
+    const u32 steps = PAIRS * steps_of(args, first).count;
     if (!consumers.takes_next_tile()) return pipeline.advance(steps);
     if (SKIPS_IDLE_WARPGROUPS &&
         first.row + warp / 4 * WARPGROUP_ROWS >= args.shape.row_end(first.batch))
@@ -128,7 +140,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     consume(args, pipeline, warp, staging + warp * WARP_BYTES);
   } else {
     if constexpr (REBALANCE) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp > CONSUMER_WARPS) {
+    if constexpr (GATHERS_A) {
+      gather(args, pipeline);
+    } else if (warp > CONSUMER_WARPS) {
       for_each_tile(args, [&](const Tile& tile) {
         MainLoop::assist(pipeline, warp - CONSUMER_WARPS - 1, steps_of(args, tile).count);
       });

@@ -116,7 +116,7 @@ struct PipelineState {
   void init() const {
     if (threadIdx.x < STAGES) {
       const PipelineState own = {stages, barriers, threadIdx.x};
-      own.full().init(1);
+      own.full().init(GATHERS_A ? 1 + WARPGROUP : 1);
       own.empty().init(ConsumerSchedule::WARPS_PER_TILE * CLUSTER);
       own.ready().init(ASSISTANT_WARPS);
       Barrier::publish_inits();
@@ -131,27 +131,46 @@ struct Producer {
   const Matrix<const ElementB>& b;
   PipelineState pipeline;
 
+  // With a ragged K, the maps count from the first row of a group, and give zeros before it. So the
+  // steps end with the group, and the first one is the short one.
+  static u32 first_k(const Tile& tile, const Range& steps) {
+    return RAGGED_K ? tile.batch.rows.count - steps.count * TILE_K : steps.first * TILE_K;
+  }
+
+  template <class T>
+  static tma::Corner corner_of(const Matrix<T>& matrix, const Tile& tile) {
+    tma::Corner corner = tma::corner_of(matrix, tile.batch);
+    if constexpr (RAGGED_K) corner.at[2] = tile.batch.rows.first;
+    return corner;
+  }
+
+  BoxesOfB boxes_of_b(const Window& window, const Tile& tile) const {
+    return {corner_of(b, tile), u32(tile.column), window.columns.inside};
+  }
+
+  // Side by side, the two weights of a gated product look like one of twice the width.
+  void load_b(BoxesOfB& boxes, u32 k, int pair = 0) const {
+#pragma unroll
+    for (int weight = 0; weight < WEIGHTS; ++weight)
+      boxes.load(b_maps + (pair + weight) * BoxesOfB::MAPS, k,
+                 pipeline.b() + weight * StagedB::BYTES, pipeline.full());
+  }
+
+  // Takes these steps of each of the PAIRS of operands whose products are summed.
   void load(const Shape& shape, const Tile& tile, const Range& steps) {
     const Window window(shape, tile);
-    BoxesOfA of_a = {tma::corner_of(a, tile.batch), u32(tile.row), window.rows.inside};
-    BoxesOfB of_b = {tma::corner_of(b, tile.batch), u32(tile.column), window.columns.inside};
-    u32 k = steps.first * TILE_K;
-    // These maps count K from the first row of a group, and give zeros before it. So the steps end
-    // with the group, and the first one is the short one.
-    if constexpr (RAGGED_K) {
-      of_a.corner.at[2] = of_b.corner.at[2] = tile.batch.rows.first;
-      k = tile.batch.rows.count - steps.count * TILE_K;
-    }
-#pragma unroll 1
-    for (u32 left = steps.count; left > 0; --left, k += TILE_K, pipeline.advance()) {
-      pipeline.empty().wait(pipeline.phase ^ 1);
-      pipeline.full().arrive_expecting(of_a.bytes() + WEIGHTS * of_b.bytes());
-      of_a.load(a_maps, k, pipeline.a(), pipeline.full());
-      // Side by side, the two weights of a gated product look like one of twice the width.
+    BoxesOfA of_a = {corner_of(a, tile), u32(tile.row), window.rows.inside};
+    BoxesOfB of_b = boxes_of_b(window, tile);
 #pragma unroll
-      for (int weight = 0; weight < WEIGHTS; ++weight)
-        of_b.load(b_maps + weight * BoxesOfB::MAPS, k, pipeline.b() + weight * StagedB::BYTES,
-                  pipeline.full());
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      u32 k = first_k(tile, steps);
+#pragma unroll 1
+      for (u32 left = steps.count; left > 0; --left, k += TILE_K, pipeline.advance()) {
+        pipeline.empty().wait(pipeline.phase ^ 1);
+        pipeline.full().arrive_expecting(of_a.bytes() + WEIGHTS * of_b.bytes());
+        of_a.load(a_maps + pair * BoxesOfA::MAPS, k, pipeline.a(), pipeline.full());
+        load_b(of_b, k, pair);
+      }
     }
   }
 

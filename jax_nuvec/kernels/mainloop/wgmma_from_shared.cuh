@@ -8,6 +8,8 @@ struct MainLoop : Unassisted {
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
       job.pipeline.full().wait(job.pipeline.phase);
+      // cp.async writes as ordinary stores do.
+      if constexpr (GATHERS_A) shared::publish_to_async_units();
       wgmma::begin();
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice)

@@ -2,7 +2,7 @@
 #pragma once
 #include "generated/config.cuh"
 
-constexpr int MAX_BATCH_AXES = 4;
+constexpr int MAX_BATCH_AXES = 4, PART_GRANULE = 64;
 
 constexpr bool RAGGED = RAGGED_M || RAGGED_K;
 
@@ -32,6 +32,12 @@ struct Shape {
   Index row_end(const Batch& of) const { return RAGGED_M ? of.rows.first + of.rows.count : m; }
 
   Batch group_at(Index repeat, Index group, Range rows) const {
+    // Groups differ in size, and each is cut into equal parts of whole steps.
+    if constexpr (SPLIT_K) {
+      const Index depth = ceil_div(rows.count, int(batch[1]) * PART_GRANULE) * PART_GRANULE;
+      const Index before = min(repeat * depth, rows.count);
+      rows = {rows.first + before, min(depth, rows.count - before)};
+    }
     Batch found = {{}, RAGGED_M ? repeat : repeat * Index(batch[0]) + group, group, rows};
     found.at[BATCH_AXES - 1] = repeat;
     found.at[0] = min(group, Index(batch[0]) - 1);

@@ -2,7 +2,7 @@
 // sizes.
 //
 // The first batch axis counts the groups, and a second may repeat the whole product. A negative
-// size counts as zero, and groups are cut off at the end of the ragged axis. Under RAGGED_M, the
+// size counts as zero, and groups are cut off at the end of the ragged axis. If it VISITS_REST, the
 // rows after the last group make one more, with an empty K.
 #pragma once
 #include "ptx/ptx.cuh"
@@ -49,7 +49,7 @@ struct RaggedSchedule {
     const auto tiles_down = [&](u32 rows) -> u32 {
       return RAGGED_M ? ceil_div(rows, ROWS * CLUSTER) : dense.down;
     };
-    const u32 visited = RAGGED_M ? groups + 1 : groups;
+    const u32 visited = VISITS_REST ? groups + 1 : groups;
     u32 end = 0;
 #pragma unroll 1
     for (u32 base = 0; base < visited; base += WARP) {

@@ -184,3 +184,10 @@ class Lowering(Generic[How]):
             raise NoKernel(
                 f"its kernel needs {size:,} bytes of workspace, over max_workspace_bytes"
             )
+
+
+class InlinedLowering(Lowering[How]):
+    """For a primitive that exists for its rules, and whose reference binds others of ours."""
+
+    def for_platforms(self, on_any_platform: Primitive) -> Any:
+        return self.inline(type(self).reference)

@@ -15,7 +15,7 @@ from jax_nuvec.ops.base.records import note_on_widening
 _F32 = np.dtype(np.float32)
 
 
-def _must_widen(lowering: Lowering[Any]) -> bool:
+def must_widen(lowering: Lowering[Any]) -> bool:
     """Kernels read 16 bits beside f32 in place, but not for true f32 or in every tile and order."""
     dtypes, options = {x.dtype for x in lowering.avals[:2]}, lowering.options
     if len(dtypes) == 1 or not dtypes <= set(FLOATS):
@@ -30,7 +30,7 @@ def widened_call(lowering: Lowering[Any], factors: int = 2) -> Call | None:
 
     Made any earlier, a copy would be saved for the backward pass.
     """
-    if not _must_widen(lowering):
+    if not must_widen(lowering):
         return None
     notes = (
         note_on_widening(name, x.dtype, _F32, x.size)

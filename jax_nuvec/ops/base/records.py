@@ -37,7 +37,8 @@ class Record:
     dtype: str
     result_dtype: str
     kernel: str = "xla"
-    """ "wgmma", "mma", "direct", "outer", "elementwise", "row_sum", "quantize" or "cublaslt"."""
+    """ "wgmma", "mma", "direct", "outer", "elementwise", "row_sum", "gather_sum", "quantize" or
+    "cublaslt"."""
     method: str | None = None
     """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"; for FP8, the granularity."""
     reason: str | None = None

@@ -12,7 +12,7 @@ from jax import lax
 from jax.interpreters import partial_eval
 
 from jax_nuvec.epilogue.evaluation import of_chosen, tangent_of
-from jax_nuvec.ops.base.lowering import Lowering, is_partitioned_by_xla
+from jax_nuvec.ops.base.lowering import InlinedLowering, is_partitioned_by_xla
 from jax_nuvec.ops.base.primitive import define
 from jax_nuvec.ops.base.records import is_recording
 from jax_nuvec.ops.cross_entropy.lowering import LossLowering
@@ -79,16 +79,11 @@ loss_p = define(
 partial_eval.dce_rules[loss_p] = _without_unread_gradients
 
 
-class _Inlined(Lowering[Loss]):
-    def for_platforms(self, _: Any) -> Any:
-        return self.inline(type(self).reference)
-
-
 def weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return (weights * losses).sum()
 
 
-class _Total(_Inlined):
+class _Total(InlinedLowering[Loss]):
     """Knowing that only this sum is read, a derivative takes its gradients in the forward pass."""
 
     @staticmethod
@@ -122,7 +117,7 @@ def _tangent_in_chunks(*operands: jax.Array, loss: Loss) -> jax.Array:
     return lax.map(lambda x: of_token(*x), tokens, batch_size=_TANGENT_TOKENS).reshape(shape)
 
 
-class _Tangent(_Inlined):
+class _Tangent(InlinedLowering[Loss]):
     """Of each token's loss. Its transpose is the gradients, with the cotangents as weights."""
 
     reference = plain_tangent

@@ -5,49 +5,53 @@ cotangent. So they are joined as they are lowered: the derivative emits both, an
 zeros that nothing reads.
 """
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.translation import FLOATS, Translation
 from jax_nuvec.ops.base.lowering import Lowering, is_partitioned_by_xla
-from jax_nuvec.ops.dot.reference import NO_EPILOGUE, Product
 from jax_nuvec.runtime import surroundings
 from jax_nuvec.runtime.surroundings import Level
 
-PRODUCT, DERIVATIVE = "nuvec_product", "nuvec_epilogue_derivative"
+DERIVATIVE = "nuvec_epilogue_derivative"
+
+
+class Absorber(NamedTuple):
+    is_bare: Callable[[Any], bool]
+    """Whether an equation of its primitive can still take an epilogue."""
+    run: Callable[[Any, tuple[Epilogue, ...], Sequence[Any], Sequence[Any]], list[Any]]
+    """Takes that equation's product, the new outputs, its operands, and the outputs' inputs."""
+
+
+ABSORBERS: dict[str, Absorber] = {}
+"""By the name of a product's primitive."""
 
 
 class Joined(NamedTuple):
     first: Any
     """The product's equation."""
-    product: Product
-    """With the derivative as its epilogue."""
     translation: Translation
 
 
 def _joined(lowering: Lowering[Any], level: Level, first: Any, second: Any) -> Joined | None:
     """Both lowerings ask this, and get the same answer."""
-    if not (first and second) or (first.primitive.name, second.primitive.name) != (
-        PRODUCT,
-        DERIVATIVE,
-    ):
+    if not (first and second and second.primitive.name == DERIVATIVE):
         return None
-    product, cotangent = first.params["product"], first.outvars[0]
-    is_bare = product.outputs == NO_EPILOGUE and not product.has_gate and len(first.invars) == 2
+    absorber, cotangent = ABSORBERS.get(first.primitive.name), first.outvars[0]
     if not (
-        is_bare
+        absorber
+        and absorber.is_bare(first)
         and second.invars[-1] is cotangent
         and len(level.readers(cotangent)) == 1
         and first.ctx == second.ctx
         and not is_partitioned_by_xla(lowering.ctx)
-        and all(x.aval.dtype in FLOATS for x in first.invars)
+        and all(x.aval.dtype in FLOATS for x in first.invars[:2])
         and all(x.aval == cotangent.aval for x in second.outvars)
     ):
         return None
-    if translation := second.params["derivative"].as_epilogue(*(x.aval for x in second.invars)):
-        outputs = tuple(x.primal for x in translation.epilogues)
-        return Joined(first, replace(product, outputs=outputs), translation)
-    return None
+    translation = second.params["derivative"].as_epilogue(*(x.aval for x in second.invars))
+    return translation and Joined(first, translation)
 
 
 def _own_level(lowering: Lowering[Any]) -> Level | None:

@@ -53,10 +53,10 @@ def _trace_tangent(product: Product, types: Sequence[Any], moving: Sequence[int]
     return jax.make_jaxpr(tangent)([types[i].to_tangent_aval() for i in moving], types)
 
 
-def _reads(closed: ClosedJaxpr, argument: int) -> bool:
+def reads(closed: ClosedJaxpr, argument: int) -> bool:
     jaxpr = closed.jaxpr
     used = partial_eval.dce_jaxpr(jaxpr, True)[1]
-    return used[argument - len(jaxpr.invars)]
+    return used[argument % len(jaxpr.invars) - len(jaxpr.invars)]
 
 
 def _accumulator_type(product: Product, a: Any, b: Any) -> Any:
@@ -70,7 +70,7 @@ def _slope(product: Product, accumulator: Any, inputs: Sequence[jax.Array]) -> _
     if product.epilogue.is_identity:
         return _Slope(Epilogue(), [])
     traced = _trace_tangent(product, [accumulator, *map(jax.typeof, inputs)], [0])
-    if _reads(traced, 1):
+    if reads(traced, 1):
         return None
     try:
         translation = Translation(traced)
@@ -83,7 +83,7 @@ def _slope(product: Product, accumulator: Any, inputs: Sequence[jax.Array]) -> _
     return _Slope(Epilogue(translation.formulas[0]), translation.inputs(unread, *inputs))
 
 
-def _moving_pairs(a: Any, b: Any, da: Any, db: Any) -> list[tuple[Any, Any]]:
+def moving_pairs(a: Any, b: Any, da: Any, db: Any) -> list[tuple[Any, Any]]:
     return [x for x in ((da, b), (a, db)) if not any(isinstance(y, ad.Zero) for y in x)]
 
 
@@ -115,7 +115,7 @@ def _with_preactivations(
     return [_rounded_epilogue(product)(*accumulators, *inputs), *accumulators]
 
 
-def _epilogue_tangent(
+def epilogue_tangent(
     product: Product,
     apply: Callable[..., jax.Array],
     arguments: Sequence[Any],
@@ -145,7 +145,7 @@ def _jvp_at_preactivations(
     moving = {
         i: _accumulator_tangent(product, pairs, accumulators[i].dtype)
         for i, (b, db) in enumerate(zip(weights, changes.weights, strict=True))
-        if (pairs := _moving_pairs(a, b, changes.a, db))
+        if (pairs := moving_pairs(a, b, changes.a, db))
     }
     saved = accumulators[: len(product.saved)]
     saved_tangents = [_like(x, [moving[i]] if i in moving else []) for i, x in enumerate(saved)]
@@ -156,7 +156,7 @@ def _jvp_at_preactivations(
         return _rounded_epilogue(product)(*widened, *arguments[count:])
 
     arguments = [*accumulators, *inputs]
-    terms = [_epilogue_tangent(product, apply, arguments, moving)] if moving else []
+    terms = [epilogue_tangent(product, apply, arguments, moving)] if moving else []
     return [result, *saved], [_like(result, terms), *saved_tangents]
 
 
@@ -169,14 +169,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
         (result,) = product_p.bind(*primals, product=product)
         return [result], [_like(result, [])]
     (a, b, *inputs), (da, db, *input_tangents) = primals, tangents
-    pairs = _moving_pairs(a, b, da, db)
+    pairs = moving_pairs(a, b, da, db)
     moving = {i: x for i, x in enumerate(input_tangents, 1) if not isinstance(x, ad.Zero)}
     wide_type = _accumulator_type(product, jax.typeof(a), jax.typeof(b))
     slope = _slope(product, wide_type, inputs) if pairs else None
     # The epilogue's arguments by which XLA differentiates it. The accumulator is argument 0.
     in_xla = [*moving, 0] if pairs and slope is None else [*moving]
     types = [wide_type, *map(jax.typeof, inputs)]
-    if not (in_xla and _reads(_trace_tangent(product, types, in_xla), len(in_xla))):
+    if not (in_xla and reads(_trace_tangent(product, types, in_xla), len(in_xla))):
         result, accumulator = product_p.bind(*primals, product=product)[0], None
     elif pairs and slope is None:
         return _jvp_at_preactivations(product, primals, tangents)

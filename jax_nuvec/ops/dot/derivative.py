@@ -19,7 +19,6 @@ from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.primitive import types_of
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot import absorption
-from jax_nuvec.ops.dot.primitive import all_outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +75,13 @@ class _Lowering(Lowering[Derivative]):
     def for_cuda(self) -> Any:
         if not (found := absorption.absorbed_by(self)):
             return self.elsewhere()
-        (first, product, translation), factors = found
+        (first, translation), factors = found
+        absorber, count = absorption.ABSORBERS[first.primitive.name], len(factors)
+        outputs = tuple(x.primal for x in translation.epilogues)
 
-        def run(a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            return all_outputs(product, a, b, *translation.inputs(*operands[:-1]))
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            inputs = translation.inputs(*operands[count:-1])
+            return absorber.run(first.params["product"], outputs, operands[:count], inputs)
 
         avals = [*(x.aval for x in first.invars), *self.ctx.avals_in]
         return mlir.lower_fun(run)(self.ctx.replace(avals_in=avals), *factors, *self.operands)

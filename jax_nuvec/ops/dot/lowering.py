@@ -1,6 +1,5 @@
 """From a product and its operands' strides to a plan, its record and its custom call."""
 
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh
 
-from jax_nuvec.epilogue.evaluation import primitives_of
+from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
 from jax_nuvec.epilogue.expression import cuda_expression
-from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.gemm.gain import Context, why_no_gain
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import choose_plan, is_worth_one_kernel, tuned_plan
@@ -53,6 +52,23 @@ def run_plan(plan: Plan, device: Device, operands: Sequence[jax.Array], result: 
     return custom_call.run_program(custom_call.GEMM_TARGET, program, operands, result)
 
 
+def expression_of(output: Epilogue, dtype: np.dtype) -> str:
+    """For a result of this dtype."""
+    wide = "c64" if dtype == np.complex64 else "f32"
+    return cuda_expression(output.formula, approximate=dtype.itemsize == 2, wide=wide)
+
+
+def notes_on_epilogue(product: Product) -> list[str]:
+    """Raises under `strict` if XLA applies one that the caller asked to fuse."""
+    if not (why := product.why_unfused):
+        return []
+    if product.options.strict and not is_recording():
+        raise NotImplementedError(
+            f"XLA would apply the epilogue, since {why}, and strict=True forbids it"
+        )
+    return [f"XLA applies the epilogue, since {why}"]
+
+
 class _Decision(NamedTuple):
     task: Task
     plan: Plan
@@ -83,17 +99,15 @@ def _decide(
     a, b = folding.a.matrix, folding.b.matrix
     if a.real_dtype != b.real_dtype and min(a.rows, b.rows, a.columns) == 1:
         accuracy = Accuracy.EXACT  # as XLA multiplies by a vector
-    wide = "c64" if result.dtype == "c64" else "f32"
-    expression = functools.partial(
-        cuda_expression, approximate=product.dtype.itemsize == 2, wide=wide
-    )
     problem = Problem(
         *(folding.batch, a, b),
-        tuple(Output(folding.result.matrix, expression(x.formula)) for x in product.outputs),
+        tuple(
+            Output(folding.result.matrix, expression_of(x, product.dtype)) for x in product.outputs
+        ),
         accuracy,
         inputs=tuple(x.matrix for x in folding.inputs),
         gate=folding.b.matrix if product.has_gate else None,
-        has_heavy_epilogue=any(is_heavy(x.formula) for x in product.outputs),
+        has_heavy_epilogue=product.has_heavy_epilogue,
     ).numbered()
     constraints = options.constraints
     symmetric = with_symmetry(problem, product, sizes, operands, folding, has_one_source)
@@ -152,12 +166,7 @@ class ProductLowering(Lowering[Product]):
             notes.append("in place in its scan's stack")
         if why_whole:
             notes.append(f"both triangles, since {why_whole}")
-        if why := product.why_unfused:
-            if self.options.strict and not is_recording():
-                raise NotImplementedError(
-                    f"XLA would apply the epilogue, since {why}, and strict=True forbids it"
-                )
-            notes.append(f"XLA applies the epilogue, since {why}")
+        notes += notes_on_epilogue(product)
         epilogue = primitives_of(*(x.formula for x in task.epilogues))
         return replace(record, epilogue=epilogue, notes=tuple(notes), tuned=is_tuned, _task=task)
 

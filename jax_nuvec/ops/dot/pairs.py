@@ -37,13 +37,13 @@ def _halves(dense: Matrix, batch: tuple[int, ...], apart: int) -> tuple[Matrix, 
     return first, replace(first, offset_bytes=apart * dense.item_bytes)
 
 
-def _with_paired_weights(problem: Problem, apart: int) -> Problem:
+def with_paired_weights(problem: Problem, apart: int) -> Problem:
     assert problem.gate
     b, gate = _halves(problem.b, problem.batch, apart)
     return replace(problem, b=b, gate=replace(gate, buffer=problem.gate.buffer))
 
 
-def _with_paired_results(problem: Problem, apart: int) -> Problem:
+def with_paired_results(problem: Problem, apart: int) -> Problem:
     others = (replace(x, buffer=x.buffer - 1) for x in problem.results[2:])
     matrices = *_halves(problem.result, problem.batch, apart), *others
     outputs = (x._replace(matrix=y) for x, y in zip(problem.outputs, matrices, strict=True))
@@ -57,9 +57,9 @@ def in_place(
     problem = task.problem
     if product.pair_axis is not None:
         apart = 0 if folding.b.copy else b.strides[product.pair_axis]
-        problem = _with_paired_weights(problem, apart)
+        problem = with_paired_weights(problem, apart)
     if product.stacks_pair:
-        problem = _with_paired_results(problem, 0 if folding.result.copy else shape[-1])
+        problem = with_paired_results(problem, 0 if folding.result.copy else shape[-1])
     built = build_plan(plan.choice, problem, task.device)
     if not built or plan.first_slab or not BACKENDS[plan.choice.kernel].takes_unlike_results:
         raise NoKernel(_NOT_IN_PLACE)

@@ -18,7 +18,7 @@ from jax_nuvec.ops.base.precision import in_product_dtypes
 from jax_nuvec.ops.base.primitive import define, types_of
 from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot.lowering import UNREDUCED, ProductLowering
-from jax_nuvec.ops.dot.reference import Product, reference
+from jax_nuvec.ops.dot.reference import NO_EPILOGUE, Product, reference
 from jax_nuvec.runtime.device import attached_device
 
 
@@ -177,3 +177,9 @@ product_p = define(
 partial_eval.dce_rules[product_p] = _without_unread_outputs
 product_p.is_high = _is_unreduced  # type: ignore[method-assign]
 product_p.to_lojax = _rewrite_unreduced  # type: ignore[method-assign]
+absorption.ABSORBERS[product_p.name] = absorption.Absorber(
+    lambda eqn: eqn.params["product"].outputs == NO_EPILOGUE and len(eqn.invars) == 2,
+    lambda product, outputs, factors, inputs: all_outputs(
+        replace(product, outputs=outputs), *factors, *inputs
+    ),
+)

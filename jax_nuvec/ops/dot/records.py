@@ -30,8 +30,13 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         notes.append(f"b is {JAX_DTYPES[problem.b.dtype].name}")
     if problem.gate:
         notes.append("with its gate")
+    if problem.gathers:
+        notes.append("gathers its rows")
+    if problem.second:
+        notes.append("sums two products")
     if len(problem.outputs) > 1:
         is_saving = any(x.expression == "sum" for x in problem.outputs)
+        is_saving &= not problem.is_ragged_in_k
         notes.append("saves its sums" if is_saving else f"writes {len(problem.outputs)} results")
     if plan.choice.ping_pong:
         notes.append("ping-pong")
@@ -42,7 +47,7 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
     if plan.first_slab:
         notes.append(f"in {count_slabs(plan.problem, plan.first_slab)} slabs")
     return Record(
-        *(problem.matrices, problem.m, problem.n, problem.k),
+        *(problem.matrices, problem.m, problem.n, problem.pairs * problem.k),
         JAX_DTYPES[problem.a.dtype].name,
         JAX_DTYPES[problem.result.dtype].name,
         kernel=plan.choice.kernel,

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_nuvec.epilogue.evaluation import Epilogue
-from jax_nuvec.epilogue.formula import Argument
+from jax_nuvec.epilogue.formula import Argument, is_heavy
 from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.ops.base.contraction import Contraction, Labels, positions
@@ -98,6 +98,10 @@ class Product:
     def is_compound(self) -> bool:
         """Whether it is several plainer products wherever one kernel cannot run it."""
         return self.has_gate or len(self.outputs) > 1
+
+    @property
+    def has_heavy_epilogue(self) -> bool:
+        return any(is_heavy(x.formula) for x in self.outputs)
 
     @property
     def tangent_dtype(self) -> np.dtype:

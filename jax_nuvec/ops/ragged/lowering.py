@@ -7,17 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_nuvec.gemm.planner import choose_plan
-from jax_nuvec.gemm.problem import Groups, Matrix, Output, Problem
+from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
+from jax_nuvec.gemm.plan import Plan
+from jax_nuvec.gemm.planner import Constraints, choose_plan, tuned_plan
+from jax_nuvec.gemm.problem import Groups, Output, Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
 from jax_nuvec.jaxprs.views import View, dense_strides, see_through
-from jax_nuvec.ops.base.lowering import Call, Lowering, why_no_dtype
+from jax_nuvec.ops.base.lowering import Call, How, Lowering, why_no_dtype
 from jax_nuvec.ops.base.mixed import widened_call
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES, accuracy_of, factor_dtype, why_no_accuracy
-from jax_nuvec.ops.base.records import Record
+from jax_nuvec.ops.base.records import Record, Task
+from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.records import record_of_plan
+from jax_nuvec.ops.dot.reference import NO_EPILOGUE
+from jax_nuvec.ops.ragged.problems import operand
 from jax_nuvec.ops.ragged.reference import (
     Form,
     RaggedProduct,
@@ -25,6 +31,7 @@ from jax_nuvec.ops.ragged.reference import (
     dimensions,
     leading_shape,
     reference,
+    result_shape,
 )
 from jax_nuvec.ops.ragged.sharding import ShardedRaggedProduct
 from jax_nuvec.ops.sharding import automatic_mesh
@@ -42,16 +49,7 @@ def _as_stored(shape: Shape, leading: Shape) -> Shape:
     return shape if is_shared else leading + shape[len(leading) :]
 
 
-def _matrix(dtype: str, shape: Shape, strides: Shape, leading: int, is_transposed: bool) -> Matrix:
-    own = shape[leading:]
-    group_stride = strides[-3] if len(own) == 3 else 0
-    repeat_stride = math.prod(own) if math.prod(shape[:leading]) > 1 else 0
-    batch_strides = (group_stride, repeat_stride) if leading else (group_stride,)
-    matrix = Matrix(dtype, shape[-2], shape[-1], strides[-2], strides[-1], batch_strides)
-    return matrix.transposed if is_transposed else matrix
-
-
-def _view_of_weights(value: Any, shape: Shape) -> View:
+def view_of_weights(value: Any, shape: Shape) -> View:
     """Weights that are stored transposed are read in place."""
     view = see_through(value)
     is_swapped = view.strides[-2:] == dense_strides(shape[:-3:-1])[::-1]
@@ -60,55 +58,100 @@ def _view_of_weights(value: Any, shape: Shape) -> View:
     return View(value, dense_strides(shape))
 
 
-class RaggedLowering(Lowering[RaggedProduct]):
+class GroupedLowering(Lowering[How]):
+    """For any work on groups, whose first two operands are its factors."""
+
     work = "ragged product"
+
+    def why_no_groups(self, floats: Sequence[Any]) -> str | None:
+        how: Any = self.how
+        reason = why_no_dtype(floats) or self.why_no_launch()
+        if reason := reason or why_no_accuracy(how.precision, self._factor_dtype):
+            return reason
+        if max(size for x in self.ctx.avals_in for size in x.shape) > LARGEST_NARROW_INDEX:
+            return f"an axis is longer than {LARGEST_NARROW_INDEX}"
+        return None
+
+    @property
+    def _factor_dtype(self) -> np.dtype:
+        return factor_dtype(*(x.dtype for x in self.avals[:2]))
+
+    def problem(self, form: Form, shapes: Sequence[Shape], b_strides: Shape) -> Problem:
+        """With no epilogue, from the shapes of a, b and the sizes."""
+        how: Any = self.how
+        (a, b, sizes), result, leading = shapes, result_shape(form, *shapes), len(shapes[2]) - 1
+        dtypes = self.avals[0].dtype, self.avals[1].dtype, how.dtype
+        a_dtype, b_dtype, result_dtype = (KERNEL_DTYPES[x.name] for x in dtypes)
+        accuracy = accuracy_of(how.precision, self._factor_dtype)
+        assert accuracy is not None
+        sizes_stride = sizes[-1] if math.prod(sizes[:-1]) > 1 else 0
+        return Problem(
+            (sizes[-1], math.prod(result[:leading])) if leading else sizes,
+            operand(a_dtype, a, dense_strides(a), leading, form is Form.TN),
+            operand(b_dtype, b, b_strides, leading, form is not Form.NT),
+            (Output(operand(result_dtype, result, dense_strides(result), leading, False)),),
+            accuracy,
+        ).with_groups(Groups("k" if form is Form.TN else "m", sizes_stride))
+
+    def constraints(self, problem: Problem) -> Constraints:
+        """The options are for the product itself, and not for a weight's gradient."""
+        constraints = self.options.constraints._replace(split_k=None)
+        is_gradient = problem.is_ragged_in_k
+        return (
+            constraints._replace(tile=None, batch_invariant=False) if is_gradient else constraints
+        )
+
+    def planned(
+        self,
+        problem: Problem,
+        outputs: tuple[Epilogue, ...],
+        notes: Sequence[str],
+        *,
+        is_tunable: bool,
+    ) -> tuple[Plan, Record]:
+        asked, groups = (problem, self.device, self.constraints(problem)), problem.batch[0]
+        tuned = tuned_plan(*asked) if is_tunable else None
+        plan = tuned or choose_plan(*asked)
+        record = record_of_plan(problem, plan)
+        return plan, replace(
+            record,
+            batch=problem.matrices // groups,
+            epilogue=primitives_of(*(x.formula for x in outputs)),
+            notes=(f"{groups} ragged groups", *notes, *record.notes),
+            tuned=bool(tuned),
+            _task=Task(*asked, outputs) if is_tunable else None,
+        )
+
+
+class RaggedLowering(GroupedLowering[RaggedProduct]):
     reference = reference
 
     def record(self, **facts: Any) -> Record:
         return plain_record(self.ctx.avals_in, self.how, **facts)
 
     def why_no_kernel(self) -> str | None:
-        a, b, sizes, result = self.avals
-        reason = why_no_dtype([a, b, result]) or self.why_no_launch()
-        if reason := reason or why_no_accuracy(self.how.precision, factor_dtype(a.dtype, b.dtype)):
-            return reason
-        if max(*a.shape, *b.shape, *sizes.shape) > LARGEST_NARROW_INDEX:
-            return f"an axis is longer than {LARGEST_NARROW_INDEX}"
-        return None
+        return self.why_no_groups([self.avals[i] for i in (0, 1, -1)])
 
     def as_other_work(self) -> Call | None:
         return widened_call(self)
 
-    def _problem(self, shapes: Sequence[Shape], b_strides: Shape) -> Problem:
-        (a, b, sizes), result, form = shapes, self.avals[-1].shape, self.how.form
-        dtypes, leading = [self.avals[i].dtype for i in (0, 1, -1)], len(sizes) - 1
-        a_dtype, b_dtype, result_dtype = (KERNEL_DTYPES[x.name] for x in dtypes)
-        accuracy = accuracy_of(self.how.precision, factor_dtype(*dtypes[:2]))
-        assert accuracy is not None
-        sizes_stride = sizes[-1] if math.prod(sizes[:-1]) > 1 else 0
-        return Problem(
-            (sizes[-1], math.prod(result[:leading])) if leading else sizes,
-            _matrix(a_dtype, a, dense_strides(a), leading, form is Form.TN),
-            _matrix(b_dtype, b, b_strides, leading, form is not Form.NT),
-            (Output(_matrix(result_dtype, result, dense_strides(result), leading, False)),),
-            accuracy,
-        ).with_groups(Groups("k" if form is Form.TN else "m", sizes_stride))
+    def for_cuda(self) -> Any:
+        if absorption.is_absorbed(self):
+            return self.inline(lambda *_, product: jnp.zeros(self.avals[-1].shape, product.dtype))
+        return super().for_cuda()
 
     def plan(self) -> Call:
         (a, b, sizes), given = self.operands, [aval.shape for aval in self.ctx.avals_in]
         shapes = [_as_stored(shape, leading_shape(*given)) for shape in given]
         view = View(b, dense_strides(shapes[1]))
         if self.how.form is not Form.TN and shapes[1] == given[1]:
-            view = _view_of_weights(b, given[1])
-        problem = self._problem(shapes, view.strides)
-        # The options are for the product itself, and not for a weight's gradient.
-        constraints = self.options.constraints._replace(split_k=None)
-        if problem.is_ragged_in_k:
-            constraints = constraints._replace(tile=None, batch_invariant=False)
-        plan = choose_plan(problem, self.device, constraints)
-        record, groups = record_of_plan(problem, plan), problem.batch[0]
-        notes = f"{groups} ragged groups", *automatic_mesh.mesh_notes(self.ctx), *record.notes
-        record = replace(record, batch=problem.matrices // groups, notes=notes)
+            view = view_of_weights(b, given[1])
+        problem, notes = (
+            self.problem(self.how.form, shapes, view.strides),
+            automatic_mesh.mesh_notes(self.ctx),
+        )
+        is_tunable = len(problem.batch) == 1 and not notes
+        plan, record = self.planned(problem, NO_EPILOGUE, notes, is_tunable=is_tunable)
 
         def run(*buffers: jax.Array) -> jax.Array:
             stored = [

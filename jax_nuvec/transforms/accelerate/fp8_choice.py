@@ -12,6 +12,7 @@ from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.dot.primitive import product_p
 from jax_nuvec.ops.fp8.recipes import Recipe, recipe_named
+from jax_nuvec.ops.ragged import compound
 from jax_nuvec.ops.ragged import lowering as ragged_lowering
 from jax_nuvec.ops.ragged.primitive import ragged_product_p
 from jax_nuvec.runtime.device import TARGETS, attached_device
@@ -24,6 +25,7 @@ _SMALLEST_SIZE = 1024
 _OUR_PRODUCTS: dict[Any, Callable[..., Record]] = {
     product_p: lowering.plain_record,
     ragged_product_p: ragged_lowering.plain_record,
+    compound.compound_p: compound.plain_record,
 }
 
 
@@ -72,7 +74,7 @@ def _states_precision(rules: Rules, eqn: Any) -> bool:
 
 
 def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
-    if eqn.primitive is ragged_product_p or lax_products.is_ragged(eqn):
+    if eqn.primitive in (ragged_product_p, compound.compound_p) or lax_products.is_ragged(eqn):
         return "ragged products have no FP8 form"
     if is_our_product(eqn) and eqn.params["product"].is_optional:
         return "an inner accelerate has taken it"

@@ -17,9 +17,11 @@ from jax_nuvec.jaxprs.inlining import inlined, substituted
 from jax_nuvec.jaxprs.ordering import in_dependency_order
 from jax_nuvec.ops.base.precision import Precision
 from jax_nuvec.ops.base.settings import Options
-from jax_nuvec.ops.cross_entropy.reference import Loss
+from jax_nuvec.ops.cross_entropy.primitive import loss_p, total_p
 from jax_nuvec.ops.dot.reference import Product
+from jax_nuvec.ops.experts.primitive import experts_p
 from jax_nuvec.ops.fp8.recipes import Recipe, multiply_in_fp8
+from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.primitive import multiply_groups
 from jax_nuvec.ops.ragged.reference import RaggedProduct
 from jax_nuvec.transforms.accelerate import own_fp8
@@ -40,6 +42,7 @@ from jax_nuvec.transforms.lax_products import (
 )
 
 _NO_SUCH_TYPE = "no product of ours has its type"
+_WITHOUT_FP8 = {loss_p: "the loss", total_p: "the loss", experts_p: "a layer of experts"}
 _COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.conj_p
 
 
@@ -74,7 +77,9 @@ def _replacement(
     """Raises `Untranslatable` if no product has the region's meaning and type."""
     dot, acc = graph.eqns[region.members[0]], region.acc
     result = region.results[0].aval
-    product = Product(
+    form = ragged_form(dot) if region.is_ragged else None
+    kind: Any = functools.partial(Fused, form=form) if form else Product
+    product = kind(
         region.contraction,
         _precision_of(dot),
         result.dtype,
@@ -98,12 +103,15 @@ def _fp8_replacement(
     return _equations_of(product, region.operands, [region.acc], graph.eqns[region.members[0]])
 
 
-def _ragged_replacement(options: Options, dot: Any) -> list[JaxprEqn]:
+def _stand_in_for_ragged(options: Options, graph: Graph, index: int) -> dict[int, list[JaxprEqn]]:
+    dot = graph.eqns[index]
     (result,), form = dot.outvars, ragged_form(dot)
     assert form is not None
     product = RaggedProduct(form, _precision_of(dot), result.aval.dtype, options)
     multiply = functools.partial(multiply_groups, product, result.aval)
-    return _equations_of(multiply, dot.invars, [result], dot)
+    eqns = _equations_of(multiply, dot.invars, [result], dot)
+    graph.take([index], dot.invars, ())
+    return {index: eqns}
 
 
 def _stand_ins(graph: Graph, region: Region, eqns: list[JaxprEqn]) -> dict[int, list[JaxprEqn]]:
@@ -117,13 +125,13 @@ def _take(
     """What stands in for each equation that the product at this place concerns."""
     dot, options = graph.eqns[index], rules.options
     if (reason := why_left(dot)) is None:
-        if is_ragged(dot):
-            with contextlib.suppress(Untranslatable):
-                return {index: _ragged_replacement(options, dot)}
-        for region in [] if is_ragged(dot) else regions(graph, index, may_merge=rules.may_merge):
+        for region in regions(graph, index, may_merge=rules.may_merge):
             with contextlib.suppress(Untranslatable):
                 eqns = _replacement(options, jaxpr, graph, region, symmetry)
                 return _stand_ins(graph, region, eqns)
+        if is_ragged(dot):
+            with contextlib.suppress(Untranslatable):
+                return _stand_in_for_ragged(options, graph, index)
         reason = _NO_SUCH_TYPE
     return {index: mark_as_left(dot, reason, options)}
 
@@ -152,7 +160,7 @@ def with_steps_in_sight(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _noting(eqn: JaxprEqn, notes: Sequence[str]) -> JaxprEqn:
-    """For a product or a loss of ours."""
+    """For an equation of ours."""
     ((name, how),) = eqn.params.items()
     return eqn.replace(params={name: replace(how, options=how.options.noting(*notes))})
 
@@ -181,8 +189,8 @@ def replace_products(
     for index, eqn in enumerate(jaxpr.eqns):
         if is_our_product(eqn) and (notes := choose_recipe(rules, eqn)[1]):
             stand_ins[index] = [_noting(eqn, notes)]
-        elif rules.fp8 is not None and isinstance(eqn.params.get("loss"), Loss):
-            stand_ins[index] = [_noting(eqn, ["not FP8, since the loss has no FP8 form"])]
+        elif rules.fp8 is not None and (work := _WITHOUT_FP8.get(eqn.primitive)):
+            stand_ins[index] = [_noting(eqn, [f"not FP8, since {work} has no FP8 form"])]
         elif eqn.primitive is lax.dot_general_p and labels_of(eqn.invars, from_fp8) == (True, True):
             stand_ins[index] = mark_as_left(eqn, own_fp8.REASON, rules.options)
         elif is_lax_product(eqn):

@@ -135,9 +135,10 @@ void mbarrier_expect(u32 address, u32 bytes) {
   if (barrier.bytes > int(kMostCount)) fail("the mbarrier at %#x expects too many bytes", address);
 }
 
-void mbarrier_complete(u32 address, u32 bytes) {
+void mbarrier_complete(u32 address, u32 bytes, u32 arrivals) {
   Mbarrier& barrier = mbarrier_at(address);
-  barrier.bytes -= bytes;
+  if (arrivals > barrier.pending) fail("the mbarrier at %#x has too many arrivals", address);
+  barrier.bytes -= bytes, barrier.pending -= arrivals;
   advance_if_complete(barrier);
 }
 

@@ -1,4 +1,6 @@
 // cp.async and TMA. A load spoils its target at once, and every copy ends as late as it may.
+#include <list>
+
 #include "machine.h"
 
 namespace emulator {
@@ -32,6 +34,18 @@ struct Box {
 InFlight<Copy> copies[kMostBlocks * kMostThreads];
 InFlight<Box> stores[kMostBlocks * kMostThreads];
 std::vector<Box> loads;
+
+// A thread's copies, and the mbarrier at which it arrives once they have landed.
+struct Arrival {
+  std::vector<Copy> copies;
+  u32 barrier;
+};
+std::list<Arrival> arrivals;
+
+void finish_copy(const Copy& copy) {
+  memset(copy.to, 0, copy.bytes);
+  if (copy.present_bytes) memcpy(copy.to, copy.from, copy.present_bytes);
+}
 
 Box describe_box(u64 map, Coordinates corner, u32 address) {
   Box box = {*reinterpret_cast<const TensorMap*>(map), {}, address};
@@ -100,7 +114,7 @@ void finish_store(const Box& box) {
 void reset_copies() {
   for (u32 i = 0; i < launch.cluster * warps_in_block() * kWarp; ++i)
     copies[i].clear(), stores[i].clear();
-  loads.clear();
+  loads.clear(), arrivals.clear();
 }
 
 void require_no_copies_in_flight() {
@@ -121,10 +135,12 @@ void copy_start(u32 to, u64 from, u32 bytes, u32 present_bytes) {
 void copy_commit() { copies[thread_in_cluster()].commit(); }
 
 void copy_wait(u32 still_running) {
-  copies[thread_in_cluster()].finish_all_but(still_running, [](const Copy& copy) {
-    memset(copy.to, 0, copy.bytes);
-    if (copy.present_bytes) memcpy(copy.to, copy.from, copy.present_bytes);
-  });
+  copies[thread_in_cluster()].finish_all_but(still_running, finish_copy);
+}
+
+void copy_arrive(u32 barrier) {
+  in_own_block(barrier, 8, 8);
+  arrivals.push_back({copies[thread_in_cluster()].take_all(), barrier});
 }
 
 void tma_load(u32 to, u64 map, Coordinates corner, u32 barrier) {
@@ -148,6 +164,13 @@ bool deliver_awaited_load() {
     if (!is_awaited(load->barrier)) continue;
     finish_load(*load);
     loads.erase(load);
+    return true;
+  }
+  for (auto arrival = arrivals.begin(); arrival != arrivals.end(); ++arrival) {
+    if (!is_awaited(arrival->barrier)) continue;
+    for (const Copy& copy : arrival->copies) finish_copy(copy);
+    mbarrier_complete(arrival->barrier, 0, 1);
+    arrivals.erase(arrival);
     return true;
   }
   return false;

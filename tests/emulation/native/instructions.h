@@ -99,6 +99,7 @@ inline void copy_start(u32 to, u64 from, u32 bytes, bool absent = false) {
   copy_start(to, from, bytes, absent ? 0 : bytes);
 }
 void copy_commit();
+void copy_arrive(u32 barrier);
 void copy_wait(u32 still_running);
 void tma_load(u32 to, u64 map, Coordinates corner, u32 barrier);
 void tma_multicast(u32 to, u64 map, Coordinates corner, u32 barrier, u16 blocks);

@@ -42,6 +42,13 @@ class InFlight {
   void commit() { ++commits_; }
   bool empty() const { return items_.empty(); }
   void clear() { items_.clear(); }
+  // Hands over the work, in order, for something else to finish.
+  std::vector<Work> take_all() {
+    std::vector<Work> all;
+    for (const Item& item : items_) all.push_back(item.work);
+    items_.clear();
+    return all;
+  }
 
   void finish_all_but(u32 groups, void (*finish)(const Work&)) {
     auto item = items_.begin();
@@ -109,7 +116,7 @@ void leave_warp();
 void reset_barriers();
 void leave_barriers();
 bool is_awaited(u32 mbarrier);
-void mbarrier_complete(u32 address, u32 bytes);
+void mbarrier_complete(u32 address, u32 bytes, u32 arrivals = 0);
 
 // copies.cc
 void reset_copies();

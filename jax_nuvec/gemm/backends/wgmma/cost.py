@@ -101,7 +101,7 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
         resident=choice.resident,
         busy_cycles=busy,
         latency_cycles=latency,
-        depth=plan.problem.depth * widening * rate.l2_share,
+        depth=plan.problem.pairs * plan.problem.depth * widening * rate.l2_share,
         written=(WARP_TILE_M, n if plan.shifted_staging_bytes else plan.subtile_n),
         readings=(
             Reading(plan.workspace.a, m, a_bytes, a_share, by_panels=True),

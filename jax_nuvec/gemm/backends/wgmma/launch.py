@@ -7,9 +7,9 @@ from jax_nuvec.gemm.arguments import operands, result_tiles, store_settings
 from jax_nuvec.gemm.backends.wgmma.cost import demand
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.epilogue_source import epilogue
-from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, ceil_div
+from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, Problem, ceil_div
 from jax_nuvec.gemm.tiling import WARP_TILE_M, widest_swizzle
-from jax_nuvec.runtime.arguments import Member, Struct
+from jax_nuvec.runtime.arguments import Member, Pointer, Struct
 from jax_nuvec.runtime.program import Address, Launch, MapAxis, MapType, TensorMap
 from jax_nuvec.runtime.source import Component, Grid, make_launch
 
@@ -172,10 +172,21 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     return max(0, min(plan.tile.n // plan.subtile_n, spare // (plan.subtile_bytes // 128)))
 
 
+def _gather(problem: Problem) -> Component:
+    """For kernels/loader/gather.cuh."""
+    if not (problem.groups and problem.groups.gathers):
+        return Component({}, {"GATHERS_A": False})
+    indices = Pointer("const int", Address(problem.groups.buffer + 1))
+    gather = Struct("RowGather", {"indices": indices}, "loader/gather.cuh")
+    return Component({"gather": gather}, {"GATHERS_A": True})
+
+
 def launch(plan: WgmmaPlan) -> Launch:
     problem, choice, a, b = plan.problem, plan.choice, plan.workspace.a, plan.workspace.b
-    maps = {"a_maps": _operand_maps(plan, a, plan.a_rows, 1, plan.trims[0]), "b_maps": []}
-    for weight in filter(None, [b, problem.gate]):
+    maps: dict[str, list[Member]] = {"a_maps": [], "b_maps": []}
+    for rows in a, *problem.second[:1]:
+        maps["a_maps"] += _operand_maps(plan, rows, plan.a_rows, 1, plan.trims[0])
+    for weight in filter(None, [b, problem.gate, *problem.second[1:]]):
         maps["b_maps"] += _operand_maps(plan, weight, plan.tile.n, choice.cluster, plan.trims[1])
     unused = maps["a_maps"][0]
     maps["result_maps"] = [_result_map(plan, x, unused) for x in problem.destinations] or [unused]
@@ -187,6 +198,7 @@ def launch(plan: WgmmaPlan) -> Launch:
         "STEP_GROUP": plan.loop.step_group,
         "Factor": b.dtype,
         "A_ROWS": plan.a_rows,
+        "PAIRS": problem.pairs,
         "RESIDENT_BLOCKS": choice.resident,
         "SUBTILE_N": plan.subtile_n,
         "PING_PONG": choice.ping_pong,
@@ -212,5 +224,5 @@ def launch(plan: WgmmaPlan) -> Launch:
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     offsets = itertools.accumulate(plan.staged_inputs.values(), initial=0)
     finish = epilogue(problem, dict(zip(plan.staged_inputs, offsets, strict=False)))
-    components = Component(maps, {}), operands(a, b), tiles, own, finish
+    components = Component(maps, {}), operands(a, b), tiles, own, _gather(problem), finish
     return make_launch("impls/wgmma_gemm.cu", plan.name, plan.device, grid, *components)

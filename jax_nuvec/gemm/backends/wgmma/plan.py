@@ -114,7 +114,8 @@ class WgmmaPlan(KernelPlan):
     @property
     def registers(self) -> tuple[int, int]:
         """For each thread of the producer warpgroup, and of the consumers."""
-        producer = _FEWEST_REGISTERS if self._is_crowded else self.loop.producer_registers
+        is_lean = self._is_crowded and not self.problem.gathers
+        producer = _FEWEST_REGISTERS if is_lean else self.loop.producer_registers
         if self.choice.resident == 2:
             return producer, 256 - producer
         by_warps = {4: (255, 255), 8: (producer, (504 - producer) // 2), 12: (32, 160)}
@@ -152,7 +153,8 @@ class WgmmaPlan(KernelPlan):
 
     @property
     def steps(self) -> int:
-        return round_up(ceil_div(self.problem.depth, self.tile.k), self.loop.step_group)
+        of_pair = round_up(ceil_div(self.problem.depth, self.tile.k), self.loop.step_group)
+        return self.problem.pairs * of_pair
 
     @property
     def stage_bytes(self) -> int:
@@ -264,6 +266,20 @@ def _takes_a_gate(plan: WgmmaPlan) -> bool:
     return is_in_place and plan.width <= 256 and (is_one_panel or not b.is_row_major)
 
 
+def _loads_in_place(plan: WgmmaPlan) -> bool:
+    """Gathered rows and a second pair are never copied first, and go straight to wgmma."""
+    problem, (m, _, k) = plan.problem, plan.tile
+    is_native = problem.wider.item_bytes == 2 and not plan.workspace.passes_before
+    if not problem.gathers:
+        return is_native
+    is_by_rows = problem.a.is_row_major == problem.is_ragged_in_m and len(
+        problem.batch
+    ) == 1 + bool(problem.part_depth)
+    # gather.cuh needs whole pieces, and as many lanes as a warp has rows.
+    fits = problem.a.longest_run(8) == 8 and m in (64, 128) and k in (64, 128)
+    return is_native and is_by_rows and fits
+
+
 def _serves_ping_pong(plan: WgmmaPlan) -> bool:
     # Its first subtile of each input and output meets all the accumulators in the registers.
     inputs = sum(x.is_whole for x in plan.problem.inputs)
@@ -293,6 +309,8 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     if problem.is_ragged_in_k and (workspace.a.is_row_major or workspace.b.is_row_major):
         return None
     plan = WgmmaPlan(choice, problem, workspace, device)
+    if (problem.gathers or problem.second) and not _loads_in_place(plan):
+        return None
     if choice.ping_pong and not _serves_ping_pong(plan):
         return None
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.

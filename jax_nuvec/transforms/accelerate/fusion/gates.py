@@ -23,6 +23,7 @@ from jax_nuvec.transforms.accelerate.fusion.region import (
     is_bias_or_mark,
     preactivation_of,
     prefix_of,
+    starts_a_region,
 )
 
 
@@ -48,7 +49,7 @@ def _product_behind(graph: Graph, var: Any) -> Region | None:
         var = next(x for x in graph.eqns[index].invars if is_whole(x, var))
     while index is not None and graph.name(index) == "transpose":
         index = graph.writer(graph.eqns[index].invars[0])
-    if index is None or graph.name(index) != "dot_general":
+    if index is None or not starts_a_region(graph, index):
         return None
     region = bare_region(graph, index)
     return region if region.acc is var else None
@@ -59,7 +60,10 @@ def _paired(graph: Graph, first: Region, second: Region) -> Region | None:
     one, other = (graph.eqns[x.members[0]] for x in (first, second))
     if (one.params, one.ctx, first.contraction) != (other.params, other.ctx, second.contraction):
         return None
-    for x, y in (first, second), (_swapped(first), _swapped(second)):
+    if first.is_ragged and not _is_same(graph, first.sizes, second.sizes):
+        return None
+    swapped = [] if first.is_ragged else [(_swapped(first), _swapped(second))]
+    for x, y in (first, second), *swapped:
         (a, b), (shared, gate) = x.operands, y.operands
         if _is_same(graph, a, shared) and b.aval == gate.aval:
             return x._replace(operands=(a, b, gate), gate=y.acc, members=x.members + y.members)
@@ -140,6 +144,8 @@ def of_a_packed_weight(graph: Graph, bare: Region) -> Region | None:
     if not (cut := cut_in_two(graph, packed)) or not _is_on_one_device(graph, bare, before):
         return None
     label, (first, second) = bare.contraction.result[cut.axis], cut.halves
+    if bare.is_ragged and label != bare.contraction.b[-1]:
+        return None
     bare = _swapped(bare) if label in bare.contraction.a else bare
     if label in bare.contraction.a or not (
         found := _joining(graph, first, lambda x: x is second, second)

@@ -18,7 +18,7 @@ _NON_LINEAR = {*TRANSCENDENTALS, "max", "min"}
 # XLA cannot fuse element-wise work into what these read.
 _READS_FROM_MEMORY = {
     *("dot_general", "ragged_dot_general", "scan", "while", "cond"),
-    *("nuvec_product", "nuvec_ragged_product"),
+    *("nuvec_product", "nuvec_ragged_product", "nuvec_compound_ragged_product"),
 }
 MOST_WHOLE_INPUTS = 2
 """Each takes registers, and shared memory that the main loop would have for its stages."""

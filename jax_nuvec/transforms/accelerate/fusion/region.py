@@ -7,7 +7,9 @@ from jax import lax
 
 from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.ops.base.contraction import Contraction, Labels
+from jax_nuvec.ops.ragged.fused import CONTRACTIONS
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph, is_mark, is_whole
+from jax_nuvec.transforms.lax_products import is_ragged, ragged_form, why_left
 
 _DEFAULT_PRECISIONS = None, (lax.Precision.DEFAULT,) * 2
 
@@ -41,11 +43,17 @@ class Region(NamedTuple):
     halves: Halves | None = None
     joined: Any = None
     """The variable that stands for the first two results, side by side along their last axis."""
+    sizes: Any = None
+    """Of the groups, if the product is ragged."""
 
     @property
     def accs(self) -> tuple[Any, ...]:
         """What the epilogue starts from."""
         return self.halves.values if self.halves else (self.acc, *filter(None, [self.gate]))
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.sizes is not None
 
     @property
     def defines(self) -> list[Any]:
@@ -59,7 +67,12 @@ class Region(NamedTuple):
         return graph.inputs_of(self.halves.before, self.acc) if self.halves else []
 
     def reads(self, graph: Graph) -> list[Any]:
-        return [*self.operands, *self.biases(graph), *self.inputs(graph)]
+        return [
+            *self.operands,
+            *self.biases(graph),
+            *self.inputs(graph),
+            *[self.sizes] * self.is_ragged,
+        ]
 
 
 def _untransposed(graph: Graph, atom: Any, labels: Labels) -> tuple[Any, Labels]:
@@ -81,9 +94,23 @@ def _before_cast(graph: Graph, atom: Any, labels: Labels) -> tuple[Any, Labels]:
     return _untransposed(graph, graph.eqns[index].invars[0], own)
 
 
+def starts_a_region(graph: Graph, index: int | None) -> bool:
+    """A ragged product does unless it is a weight's gradient, or is on an explicit mesh."""
+    if index is None or graph.name(index) != "ragged_dot_general":
+        return graph.name(index) == "dot_general"
+    dot = graph.eqns[index]
+    is_plain = why_left(dot) is None and not dot.outvars[0].aval.sharding.mesh.explicit_axes
+    return is_plain and ragged_form(dot) in CONTRACTIONS
+
+
 def bare_region(graph: Graph, index: int) -> Region:
     """The dot at this place, with the transposes around it and a cast to complex before it."""
     dot = graph.eqns[index]
+    if is_ragged(dot):
+        (*factors, sizes), (acc,) = dot.invars, dot.outvars
+        return Region(
+            (*factors,), CONTRACTIONS[ragged_form(dot)], acc, [index], (acc,), sizes=sizes
+        )
     ranks = (x.aval.ndim for x in dot.invars)
     labels = Contraction.from_dimension_numbers(*ranks, dot.params["dimension_numbers"])  # type: ignore[call-arg]
     sides = [_untransposed(graph, *x) for x in zip(dot.invars, labels, strict=False)]
@@ -105,7 +132,7 @@ def with_narrow_operands(graph: Graph, region: Region) -> Region:
     """Without the casts from 16 bits to f32, which change no term of a TF32 product."""
     dot = graph.eqns[region.members[0]]
     is_tf32 = dot.params["precision"] in _DEFAULT_PRECISIONS and region.acc.aval.dtype == np.float32
-    if not is_tf32 or len(region.operands) > 2:
+    if not is_tf32 or len(region.operands) > 2 or region.is_ragged:
         return region
     sides = list(zip(region.operands, region.contraction, strict=False))
     for side, given in enumerate(sides):

@@ -13,6 +13,8 @@ from jax_nuvec.epilogue.translation import Translation, sub_jaxpr
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.dot.primitive import all_outputs
 from jax_nuvec.ops.dot.reference import Product
+from jax_nuvec.ops.ragged.fused import Fused
+from jax_nuvec.ops.ragged.reference import as_row_counts
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph, is_constraint, is_plain_rounding
 from jax_nuvec.transforms.accelerate.fusion.region import Region
 
@@ -79,6 +81,7 @@ def run_region(
 ) -> list[jax.Array]:
     """The values that it defines. `product` has no epilogue yet. Raises `Untranslatable`."""
     (a, *weights), arrays = reads[: len(region.operands)], list(reads[len(region.operands) :])
+    sizes = [as_row_counts(arrays.pop(), len(a))] if region.is_ragged else []
     if not region.epilogue:
         return all_outputs(product, a, *weights)
     saves_accs = region.results[1:] == region.accs and not region.halves
@@ -97,7 +100,10 @@ def run_region(
         stacks_pair=region.joined is not None,
     )
     product = product.saving_preactivations() if saves_accs else product
-    values = all_outputs(product, a, *weights, *translation.inputs(*arrays))
+    operands = a, *weights, *translation.inputs(*arrays), *sizes
+    values = (
+        product.bind(*operands) if isinstance(product, Fused) else all_outputs(product, *operands)
+    )
     # Element-wise steps keep a sharding, so the one constraint among them holds for their results.
     steps = *region.epilogue, *(region.halves.before if region.halves else ())
     constraint = next(filter(is_constraint, (graph.eqns[index] for index in steps)), None)

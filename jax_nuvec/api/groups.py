@@ -1,0 +1,127 @@
+"""Reads the arguments of ragged products, and fuses a user's function into one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_nuvec.api.arguments import Sharding, as_array, as_named_sharding
+from jax_nuvec.api.widening import Operand, trace_widely
+from jax_nuvec.epilogue.evaluation import vary_like
+from jax_nuvec.gemm.problem import Rest
+from jax_nuvec.ops.base.precision import accumulator_dtype, resolve_precision
+from jax_nuvec.ops.base.settings import current_options
+from jax_nuvec.ops.ragged.fused import Fused, multiply_traced
+from jax_nuvec.ops.ragged.groups import Grouping, expanded
+from jax_nuvec.ops.ragged.primitive import multiply
+from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts
+from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
+
+
+class Request(NamedTuple):
+    function: str
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
+    out_sharding: Sharding
+
+
+def prepare_groups(
+    request: Request, factors: Mapping[str, ArrayLike], group_sizes: ArrayLike
+) -> tuple[RaggedProduct, Any, list[jax.Array]]:
+    """The product, its result's type, and the factors and then the sizes, as `lax` reads them."""
+    function, named = request.function, {**factors, "group_sizes": group_sizes}
+    a, b, *_, sizes = arrays = [as_array(function, name, value) for name, value in named.items()]
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"{function}: group_sizes must hold integers; got {sizes.dtype}")
+    if (a.ndim, b.ndim, sizes.ndim) != (2, 3, 1) or b.shape[:2] != (*sizes.shape, a.shape[1]):
+        left, right, *_ = factors
+        raise TypeError(
+            f"{function}: {left}, {right} and group_sizes must have shapes (m, k), (g, k, n) and"
+            f" (g,); got {a.shape}, {b.shape} and {sizes.shape}"
+        )
+    sharding, given = as_named_sharding(request.out_sharding), request.preferred_element_type
+    preferred = None if given is None else np.dtype(given)
+
+    def in_lax(*operands: jax.Array) -> jax.Array:
+        x, w, counts = vary_like(operands)
+        return lax.ragged_dot(x, w, counts, None, preferred, out_sharding=sharding)
+
+    (like,) = jax.make_jaxpr(in_lax)(a, b, sizes).out_avals
+    precision = resolve_precision(request.precision, a.dtype, b.dtype)
+    return RaggedProduct(Form.NN, precision, like.dtype, current_options()), like, arrays
+
+
+def _fits(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    axes = zip(shape[::-1], whole[::-1], strict=False)
+    return len(shape) <= len(whole) and all(own in (1, size) for own, size in axes)
+
+
+def _of_each_group(
+    function: str, x: jax.Array, shape: Sequence[int], *, is_bias: bool
+) -> jax.Array | None:
+    """As groups × columns, if that is what the operand holds. `shape` is (G, M, N)."""
+    groups, rows, columns = shape
+    if is_bias and not _fits(x.shape, (groups, columns)):
+        raise ValueError(
+            f"{function}: with group_sizes, bias must broadcast to [G, N], which is"
+            f" {(groups, columns)}; got {x.shape}"
+        )
+    if not (is_bias or _fits(x.shape, (rows, columns)) or _fits(x.shape, (groups, 1, columns))):
+        raise ValueError(
+            f"{function}: with group_sizes, an operand must broadcast to the result's"
+            f" {(rows, columns)}, or have a row for each group as {(groups, 1, columns)} has; got"
+            f" {x.shape}"
+        )
+    if x.ndim < (2 if is_bias else 3):
+        return None
+    return jnp.broadcast_to(x.reshape(len(x), x.shape[-1]), (groups, x.shape[-1]))
+
+
+def fuse_groups(
+    request: Request,
+    factors: Mapping[str, ArrayLike],
+    group_sizes: ArrayLike,
+    epilogue: Callable[..., Any],
+    operands: Sequence[Operand],
+    *,
+    are_biases: bool = False,
+) -> jax.Array:
+    """`factors` are the rows and one or two weights. The rows past the last group are zero."""
+    product, like, (*arrays, sizes) = prepare_groups(request, factors, group_sizes)
+    function, shape = request.function, (len(sizes), *like.shape)
+    wide = accumulator_dtype(*(x.dtype for x in arrays), like.dtype)
+
+    def run(sizes: jax.Array, *values: jax.Array) -> jax.Array:
+        sizes, *values = vary_like([as_row_counts(sizes, shape[1]), *values])  # type: ignore[assignment]
+        (a, *weights), given = values[: len(arrays)], list(values[len(arrays) :])
+        found = (_of_each_group(function, x, shape, is_bias=are_biases) for x in given)
+        per_group = {i: x for i, x in enumerate(found) if x is not None}
+        for i, x in per_group.items():
+            own = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(wide)
+            given[i] = expanded(own, sizes, shape[1], product.options).astype(x.dtype)
+        rest = iter(given)
+        traced, inputs, result = trace_widely(
+            lambda *x: as_array(function, "the epilogue's result", epilogue(*x)),
+            [x if isinstance(x, int) else next(rest) for x in operands],
+            jax.make_jaxpr(lambda: [multiply(product, a, b, sizes) for b in weights])().out_avals,
+            wide,
+            request.preferred_element_type,
+        )
+        if result.shape[:1] != shape[1:2]:
+            raise ValueError(
+                f"{function}: with group_sizes, the epilogue must keep the {shape[1]} rows; got"
+                f" shape {result.shape}"
+            )
+        fused = Fused.like(
+            replace(product, dtype=result.dtype), rest=Rest.ZERO, unfused_dtype=like.dtype
+        )
+        return multiply_traced(fused, traced, [a, *weights], inputs, per_group, Grouping(sizes))[0]
+
+    return on_whole_sums(
+        run, like, sizes, *arrays, *(x for x in operands if not isinstance(x, int))
+    )

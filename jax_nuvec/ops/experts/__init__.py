@@ -1,0 +1,1 @@
+"""A layer of experts, from the choices of its router to its result."""

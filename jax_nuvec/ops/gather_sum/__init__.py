@@ -1,0 +1,1 @@
+"""Sums of rows that are picked by their indices."""

@@ -1,0 +1,150 @@
+"""The primitive for ragged work that one kernel may do, and that otherwise runs as plainer work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import set_current_trace
+from jax.interpreters import ad, partial_eval
+
+from jax_nuvec.epilogue.evaluation import Epilogue, jvp_of, vary_like
+from jax_nuvec.gemm.planner import candidates
+from jax_nuvec.gemm.problem import Problem
+from jax_nuvec.ops.base.lowering import Call, NoKernel
+from jax_nuvec.ops.base.mixed import must_widen
+from jax_nuvec.ops.base.primitive import define, types_of
+from jax_nuvec.ops.base.records import Record
+from jax_nuvec.ops.dot import lowering as dense
+from jax_nuvec.ops.dot.derivative import transpose_of
+from jax_nuvec.ops.ragged.lowering import GroupedLowering
+from jax_nuvec.ops.ragged.reference import Form, dimensions
+
+
+class Statement(NamedTuple):
+    """Work as the planner takes it."""
+
+    problem: Problem
+    sources: Sequence[Any]
+    """The values of the primitive's operands. Those after the problem's buffers are not read."""
+    notes: Sequence[str] = ()
+    epilogues: tuple[Epilogue, ...] = ()
+    is_tunable: bool = False
+
+
+class Compound(ABC):
+    """The primitive's parameter. It has a `precision`, a `dtype` and `options`."""
+
+    form: Form
+
+    @abstractmethod
+    def definition(self, *operands: jax.Array) -> list[jax.Array]:
+        """In bare ragged products, which can be differentiated, mapped and sharded."""
+
+    @abstractmethod
+    def statement(self, lowering: "CompoundLowering") -> Statement:
+        """May raise `NoKernel`."""
+
+    def plainer(self, why: str, *operands: jax.Array) -> list[jax.Array]:
+        """What runs where one kernel cannot."""
+        return self.definition(*operands)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return jvp_of(self.definition, primals, tangents)
+
+    def keeping(self, used: Sequence[bool]) -> Self | None:
+        """The same with only these results, if it can drop the others."""
+        return None
+
+    @property
+    def primal(self) -> Self:
+        """Compares by value, but must not be differentiated."""
+        return self
+
+    def bind(self, *operands: jax.Array) -> list[jax.Array]:
+        return compound_p.bind(*vary_like(operands), product=self)
+
+
+class CompoundLowering(GroupedLowering[Any]):
+    def why_no_kernel(self) -> str | None:
+        floats = [x for x in self.avals if x.dtype != jnp.int32]
+        return self.why_no_groups(floats) or ("it widens an operand" if must_widen(self) else None)
+
+    def check_fall_back(self, why: NoKernel) -> None:
+        """The plainer products do."""
+
+    def elsewhere(self) -> Any:
+        return self.inline(lambda *operands, product: product.definition(*operands))
+
+    def in_xla(self, reason: str) -> Any:
+        return self.inline(lambda *operands, product: product.plainer(reason, *operands))
+
+    def plan_on_mesh(self) -> Call:
+        raise NoKernel("only bare ragged products are divided over a mesh outside shard_map")
+
+    def plan(self) -> Call:
+        problem, sources, notes, epilogues, is_tunable = self.how.statement(self)
+        if problem.is_compound and not any(
+            candidates(problem, self.device, self.constraints(problem))
+        ):
+            raise NoKernel("no kernel takes all of it in this dtype and layout, on this card")
+        plan, record = self.planned(problem, epilogues, notes, is_tunable=is_tunable)
+        stored = self.ctx.avals_out[: len(self.ctx.avals_out) - len(problem.reductions)]
+        likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in stored]
+        likes += [
+            jax.ShapeDtypeStruct((x.matrix.columns, problem.m), "f4") for x in problem.reductions
+        ]
+
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            written = dense.run_plan(
+                plan, self.device, operands[: problem.sinks[0].matrix.buffer], likes
+            )
+            return [*written[: len(stored)], *(spans.sum(0) for spans in written[len(stored) :])]
+
+        return self.call(record, run, sources)
+
+
+def plain_record(avals: Sequence[Any], product: Any, **facts: Any) -> Record:
+    """Of its first two operands."""
+    a, b = avals[:2]
+    sizes = dimensions(product.form, a.shape, b.shape)
+    return Record(1, *sizes, a.dtype.name, product.dtype.name, **facts)
+
+
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, product: Compound) -> Any:
+    results = jax.vmap(product.definition, tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _without_unread_results(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """The forward pass of a checkpoint reads no saved pre-activation."""
+    eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+    if any(used) and not all(used) and (product := eqn.params["product"].keeping(used)):
+        eqn = eqn.replace(outvars=list(compress(eqn.outvars, used)), params={"product": product})
+    return [any(used)] * len(eqn.invars), eqn if any(used) else None
+
+
+def _partial_eval(trace: Any, *tracers: Any, product: Compound) -> Any:
+    """Some results may be known though others are not."""
+    if all(x.is_known() for x in tracers):
+        return trace.default_process_primitive(compound_p, tracers, {"product": product})
+    with set_current_trace(trace):
+        return product.definition(*tracers)
+
+
+compound_p = define(
+    "nuvec_compound_ragged_product",
+    CompoundLowering,
+    _batch,
+    abstract_eval=lambda *operands, product: types_of(product.definition, *operands),
+    multiple_results=True,
+    for_eager_calls=lambda product: {"product": product.primal},
+)
+ad.primitive_jvps[compound_p] = lambda primals, tangents, product: product.jvp(primals, tangents)
+ad.primitive_transposes[compound_p] = lambda given, *operands, product: transpose_of(
+    product.definition, given, operands
+)
+partial_eval.dce_rules[compound_p] = _without_unread_results
+partial_eval.custom_partial_eval_rules[compound_p] = _partial_eval

@@ -1,0 +1,80 @@
+"""The derivative of a fused ragged product, from pre-activations that its kernel saves."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from jax_nuvec.epilogue.evaluation import Epilogue, tangent_of, vary_like
+from jax_nuvec.epilogue.formula import Argument, Operation
+from jax_nuvec.epilogue.translation import FLOATS
+from jax_nuvec.gemm.problem import Rest
+from jax_nuvec.ops.dot.autodiff import epilogue_tangent, moving_pairs, reads
+from jax_nuvec.ops.ragged.groups import expanded
+from jax_nuvec.ops.ragged.primitive import multiply
+
+
+def applies_to(product: Any) -> bool:
+    """Other products are differentiated as their definitions are."""
+    is_plain = len(product.outputs) == 1 and not (product.gathers or product.row_sums)
+    is_plain &= product.pair_axis is None and not (product.has_names or product.is_optional)
+    is_wide_enough = product.dtype in (jnp.float32, product.tangent_dtype)
+    return is_plain and is_wide_enough and {product.dtype, product.tangent_dtype} <= set(FLOATS)
+
+
+def _biased(bias: int) -> Epilogue:
+    add = Operation(lax.add_p, (0, 1), (), np.dtype(np.float32))
+    return Epilogue((Argument(0), Argument(bias), add))
+
+
+def jvp_at_preactivations(product: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    ((a, weights, inputs), grouping), changes = product.apart(primals), product.apart(tangents)[0]
+    count, length, sizes = len(weights), len(a), grouping.sizes
+    saving, bias = product.saving_preactivations(), product.epilogue.bias
+    # Saved with the pre-activation, a group's bias need not be laid out along its rows.
+    bias = bias if bias is not None and bias - count in product.per_group else None
+    if bias is not None:
+        saving = replace(saving, outputs=(product.epilogue, _biased(bias), *saving.outputs[2:]))
+    result, *saved = saving.bind(*primals)
+
+    linear = replace(
+        product.ragged(product.tangent_dtype), options=replace(product.options, tile=None)
+    )
+    terms: dict[int, list[jax.Array]] = {}
+    for i, (b, db) in enumerate(zip(weights, changes.weights, strict=True)):
+        for pair in moving_pairs(a, b, changes.a, db):
+            terms.setdefault(i, []).append(multiply(linear, *pair, sizes).astype(product.dtype))
+    places = [i for i in range(count, count + len(inputs)) if i != bias]
+    by_rows = dict(enumerate(product.by_rows(inputs, sizes, length), count))
+    for i, change in enumerate(changes.inputs, count):
+        if isinstance(change, ad.Zero):
+            continue
+        if i - count in product.per_group:
+            dtype = product.dtype if i == bias else None
+            change = expanded(change, sizes, length, product.options, dtype)
+        terms.setdefault(0 if i == bias else count + places.index(i), []).append(change)
+    moving = {i: functools.reduce(ad.add_jaxvals, x) for i, x in sorted(terms.items())}
+    is_masked, types = product.rest is Rest.ZERO, {i: jax.typeof(x) for i, x in by_rows.items()}
+
+    def apply(*arguments: jax.Array) -> jax.Array:
+        given = [x.astype(jnp.float32) for x in arguments[:count]]
+        given += arguments[count : count + len(places)]
+        if bias is not None:
+            given.insert(bias, ad.zeros_like_aval(types[bias]))
+        value = product.epilogue.apply(*given).astype(product.dtype)
+        return jnp.where(arguments[-1] > 0, value, jnp.zeros_like(value)) if is_masked else value
+
+    mask = vary_like([jnp.where(grouping.in_groups(length), np.float32(1), np.float32(0))], result)
+    arguments = [*saved, *(by_rows[i] for i in places), *mask * is_masked]
+    traced = jax.make_jaxpr(lambda x, y: tangent_of(apply, y, x))(moving, arguments)
+    if not any(reads(traced, i - len(arguments)) for i in range(count)):
+        arguments[:count] = (ad.zeros_like_aval(jax.typeof(x)) for x in saved)
+        return [result], [tangent_of(apply, arguments, moving)]
+    own = product.epilogue._replace(bias=product.epilogue.bias if bias is None else None)
+    return [result], [epilogue_tangent(replace(product, outputs=(own,)), apply, arguments, moving)]

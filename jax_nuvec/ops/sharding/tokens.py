@@ -1,0 +1,62 @@
+"""Divides work on independent tokens over a mesh, as it is traced."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+OnDevice = Callable[..., jax.Array]
+"""Takes a device's tokens, the arrays that all devices share, and notes for `explain`."""
+
+
+def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())
+
+
+def _dividing(mesh: AbstractMesh, count: Any) -> tuple[Any, ...]:
+    """The automatic axes, in order, that leave equal shares."""
+    axes: tuple[Any, ...] = ()
+    for axis in mesh.auto_axes:
+        if isinstance(count, int) and count % math.prod(mesh.shape[x] for x in (*axes, axis)) == 0:
+            axes += (axis,)
+    return axes
+
+
+def by_tokens(
+    run: OnDevice, of_tokens: Sequence[jax.Array], shared: Mapping[str, jax.Array]
+) -> jax.Array:
+    """All but the last axis of `of_tokens` count tokens. The result is like the first of them.
+
+    Explicit axes divide them as they do the first. Where all are automatic, nothing says which
+    divide them, so all do.
+    """
+    x, mesh = of_tokens[0], _mesh_of([*of_tokens, *shared.values()])
+    axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    if all(mesh.shape[axis] == 1 for axis in axes) and not mesh.explicit_axes:
+        return run(of_tokens, shared, ())
+    if mesh.explicit_axes:
+        own = jax.typeof(x).sharding.spec
+        spec = jax.P(*own.partitions[: x.ndim - 1])
+    else:
+        count = math.prod(x.shape[:-1])
+        of_tokens = [y.reshape(count, y.shape[-1]) for y in of_tokens]
+        spec = jax.P(_dividing(mesh, count) or None)
+    notes = ["one device's tokens, with every expert"]
+
+    @jax.jit
+    def on_mesh(of_tokens: Sequence[jax.Array], shared: Mapping[str, jax.Array]) -> jax.Array:
+        if mesh.explicit_axes:
+            of_tokens, shared = jax.reshard(of_tokens, spec), jax.reshard(shared, jax.P())
+        result = jax.shard_map(
+            lambda *shards: run(*shards, notes),
+            in_specs=(spec, jax.P()),
+            out_specs=spec,
+            axis_names=axes,
+        )(of_tokens, shared)
+        return jax.reshard(result, own) if mesh.explicit_axes else result.reshape(x.shape)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return on_mesh(of_tokens, shared)

@@ -1,0 +1,219 @@
+"""`linear`, `gated_linear` and `fused_matmul` with `group_sizes`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import ON_GPU, assert_like_float64, bf16, f16, f32, like, normal
+from meshes import place
+
+import jax_nuvec as nv
+
+SIZES, ROWS, K, N = np.int32([70, 0, 1, 45]), 130, 40, 72
+
+
+def _groups(sizes, rows):
+    return jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(rows), "right")
+
+
+def _product(x, w, sizes):
+    return jnp.einsum("mk,mkn->mn", x, w[jnp.minimum(_groups(sizes, len(x)), len(w) - 1)])
+
+
+def _masked(y, sizes):
+    return jnp.where((_groups(sizes, len(y)) < len(sizes))[:, None], y, 0)
+
+
+def _per_row(values, sizes, rows):
+    return values.at[_groups(sizes, rows)].get(mode="clip")
+
+
+def _scaled(total, scale, residual):
+    return jnp.tanh(total) * scale + residual
+
+
+# Ours, the plain function before its last rows are zeroed, and the other arguments' shapes.
+CASES = {
+    "a bias for each group": (
+        lambda s, x, w, b: nv.linear(x, w, b, activation=jax.nn.gelu, group_sizes=s),
+        lambda s, x, w, b: jax.nn.gelu(_product(x, w, s) + _per_row(b, s, len(x))),
+        [(4, N)],
+    ),
+    "one bias": (
+        lambda s, x, w, b: nv.linear(x, w, b, activation=jax.nn.sigmoid, group_sizes=s),
+        lambda s, x, w, b: jax.nn.sigmoid(_product(x, w, s) + b),
+        [(N,)],
+    ),
+    "no activation": (
+        lambda s, x, w, b: nv.linear(x, w, b, group_sizes=s),
+        lambda s, x, w, b: _product(x, w, s) + _per_row(b, s, len(x)),
+        [(4, N)],
+    ),
+    "gated": (
+        lambda s, x, w, v: nv.gated_linear(x, w, v / 6, group_sizes=s),
+        lambda s, x, w, v: jax.nn.silu(_product(x, w, s)) * _product(x, v / 6, s),
+        [(4, K, N)],
+    ),
+    "operands": (
+        lambda s, x, w, c, r: nv.fused_matmul(x, w, _scaled, c, r, group_sizes=s),
+        lambda s, x, w, c, r: _scaled(_product(x, w, s), _per_row(c[:, 0], s, len(x)), r),
+        [(4, 1, 1), (ROWS, N)],
+    ),
+}
+
+
+def _draw(rng, case, dtype):
+    w = (normal(rng, (4, K, N)) / 6).astype(dtype)
+    return normal(rng, (ROWS, K), dtype), w, *(normal(rng, x, dtype) for x in CASES[case][2])
+
+
+def _both(case):
+    ours, plain, _ = CASES[case]
+    return ours, lambda sizes, *arrays: _masked(plain(sizes, *arrays), sizes)
+
+
+def _step(fn):
+    def step(sizes, cotangent, *arrays):
+        result, pull_back = jax.vjp(functools.partial(fn, sizes), *arrays)
+        return result, pull_back(cotangent)
+
+    return step
+
+
+def _assert_step(rng, case, dtype):
+    arguments = SIZES, normal(rng, (ROWS, N), dtype), *_draw(rng, case, dtype)
+    ours, plain = map(_step, _both(case))
+    actual = jax.jit(ours)(*arguments)
+    assert_like_float64(actual, plain, *arguments, roundings=0 if dtype == f32 else 2, terms=ROWS)
+    assert not np.any(actual[0][SIZES.sum() :])
+
+
+@pytest.mark.parametrize("dtype", [bf16, f32])
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(rng, case, dtype):
+    _assert_step(rng, case, dtype)
+
+
+@pytest.mark.parametrize(("case", "target"), [("a bias for each group", None), ("gated", "sm_80")])
+def test_on_the_kernels(rng, case, target, request):
+    if not ON_GPU:
+        request.getfixturevalue("emulated")
+    with nv.options(target=target):
+        _assert_step(rng, case, f16)
+
+
+@pytest.mark.parametrize("case", ["a bias for each group", "gated"])
+def test_through_lax(rng, case, real_cpu):
+    _assert_step(rng, case, bf16)
+
+
+def _squares(fn):
+    return lambda *arguments: jnp.square(fn(*arguments)).sum()
+
+
+USES = {
+    "jvp": lambda f: lambda s, *x: jax.jvp(functools.partial(f, s), x, tuple(map(jnp.cos, x))),
+    "remat": lambda f: jax.grad(_squares(jax.checkpoint(f)), (1, 2, 3)),
+    "grad of vmap": lambda f: jax.grad(
+        _squares(lambda s, *x: jax.vmap(lambda s: f(s, *x))(jnp.stack([s, s[::-1]]))), (1, 2, 3)
+    ),
+    "second order": lambda f: jax.grad(_squares(jax.grad(_squares(f), 1)), (2, 3)),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_transformations(rng, use):
+    case = "gated" if use == "remat" else "a bias for each group"
+    arguments = SIZES, *_draw(rng, case, f32)
+    ours, plain = map(USES[use], _both(case))
+    assert_like_float64(jax.jit(ours)(*arguments), plain, *arguments, terms=4 * ROWS)
+
+
+def test_on_a_mesh(rng, mesh):
+    (x, w, bias), (ours, plain) = (
+        _draw(rng, "a bias for each group", f32),
+        _both("a bias for each group"),
+    )
+    gradient = functools.partial(jax.grad, argnums=(1, 2, 3))
+    if mesh.explicit_axes:
+        how = {"activation": jax.nn.gelu, "out_sharding": jax.P("x")}
+        ours = lambda sizes, *arrays: nv.linear(*arrays, group_sizes=sizes, **how)  # noqa: E731
+    with jax.set_mesh(mesh):
+        actual = jax.jit(gradient(_squares(ours)))(
+            SIZES, place(mesh, x, "x"), place(mesh, w), place(mesh, bias)
+        )
+    assert_like_float64(actual, gradient(_squares(plain)), SIZES, x, w, bias, terms=ROWS)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_backward_pass_applies_the_derivative_in_the_product_before_it(is_gated):
+    def loss(x, w, bias, down, sizes):
+        if is_gated:
+            hidden = nv.gated_linear(x, w, w, group_sizes=sizes)
+        else:
+            hidden = nv.linear(x, w, bias, activation=jax.nn.gelu, group_sizes=sizes)
+        return nv.ragged_dot(hidden, down, sizes).astype(f32).var()
+
+    shapes = (8192, 512), (8, 512, 1024), (8, 1024), (8, 1024, 512)
+    arrays = *(like(*x, dtype=bf16) for x in shapes), like(8, dtype="int32")
+    first, _, *backward = nv.explain(jax.grad(loss, (1, 2)))(*arrays)
+    assert first.epilogue
+    assert ("with its gate" in first.notes) == is_gated
+    assert [bool(x.epilogue) for x in backward] == [True, False, False]
+    assert not any("XLA" in note for x in (first, *backward) for note in x.notes)
+
+
+def test_an_epilogue_without_a_kernel_runs_in_xla_unless_strict(rng):
+    x, w = _draw(rng, "gated", f32)[:2]
+    ours = functools.partial(nv.fused_matmul, epilogue=jax.nn.softmax, group_sizes=SIZES)
+    with pytest.raises(NotImplementedError, match="XLA would apply the epilogue"):
+        ours(x, w)
+    with nv.options(strict=False):
+        (record,), actual = nv.explain(ours)(x, w), ours(x, w)
+    assert any(note.startswith("XLA applies the epilogue") for note in record.notes)
+    assert_like_float64(
+        actual, lambda x, w: _masked(jax.nn.softmax(_product(x, w, SIZES)), SIZES), x, w, terms=K
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda x, w, s: nv.linear(x, w[0], group_sizes=s),
+            TypeError,
+            "linear: x, w and group_sizes must have",
+        ),
+        (
+            lambda x, w, s: nv.linear(x, w, group_sizes=s / 2),
+            TypeError,
+            "group_sizes must hold integers",
+        ),
+        (
+            lambda x, w, s: nv.gated_linear(x, w, w, group_sizes=s[1:]),
+            TypeError,
+            "x, w_up and group_sizes",
+        ),
+        (
+            lambda x, w, s: nv.linear(x, w, x, group_sizes=s),
+            ValueError,
+            r"bias must broadcast to \[G, N\]",
+        ),
+        (
+            lambda x, w, s: nv.fused_matmul(x, w, jnp.add, w[:, 0], group_sizes=s),
+            ValueError,
+            r"a row for each group as \(4, 1, 8\) has; got \(4, 8\)",
+        ),
+        (
+            lambda x, w, s: nv.fused_matmul(x, w, jnp.sum, group_sizes=s),
+            ValueError,
+            "must keep the 9 rows",
+        ),
+    ],
+)
+def test_an_error_names_the_argument(call, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(call, like(9, 8), like(4, 8, 8), like(4, dtype="int32"))

@@ -1,0 +1,162 @@
+"""The layer under JAX's transformations and on meshes, and the work that it is lowered to."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_like_float64, bf16, f32, like
+from expert_layers import dense_loop, draw_layer, step_of
+from jax import lax
+from meshes import compile_and_watch, place, traffic
+
+import jax_nuvec as nv
+
+TOKENS, WIDTH, HIDDEN, EXPERTS, TOP_K = 4096, 512, 256, 16, 4
+LARGE = {
+    "x": like(TOKENS, WIDTH, dtype=bf16),
+    **dict.fromkeys(("w_gate", "w_up"), like(EXPERTS, WIDTH, HIDDEN, dtype=bf16)),
+    "w_down": like(EXPERTS, HIDDEN, WIDTH, dtype=bf16),
+    "weights": like(TOKENS, TOP_K),
+}
+INDICES = like(TOKENS, TOP_K, dtype="int32")
+
+
+def _applied(layer):
+    return lambda learned, indices: layer(indices=indices, **learned)
+
+
+def _grad(fn):
+    return jax.grad(lambda *x: sum(jnp.square(y).sum() for y in jax.tree.leaves(fn(*x))))
+
+
+def _pairs(x):
+    return jax.tree.map(lambda y: jnp.stack([y, y[::-1]]), x)
+
+
+def _mapped(fn, *names):
+    def run(learned, indices):
+        own = _pairs({name: learned[name] for name in names})
+        return jax.vmap(lambda own, y: fn(learned | own, y))(own, _pairs(indices))
+
+    return run
+
+
+def _scanned(fn):
+    def run(learned, indices):
+        def layer(x, stacked):
+            return x + fn(stacked[0] | {"x": x}, stacked[1]), None
+
+        return lax.scan(layer, learned["x"], _pairs((learned, indices)))[0]
+
+    return run
+
+
+def _forward(fn):
+    return lambda x, y: jax.jvp(lambda x: fn(x, y), (x,), (jax.tree.map(jnp.cos, x),))
+
+
+USES = {
+    "grad of vmap": lambda f: _grad(_mapped(f, "x")),
+    "grad of vmap over a weight": lambda f: _grad(_mapped(f, "w_up")),
+    "vmap of grad": lambda f: _mapped(_grad(f), "x", "weights"),
+    "grad of scan": lambda f: _grad(_scanned(f)),
+    "grad of remat": lambda f: _grad(_scanned(jax.checkpoint(f))),
+    "jvp": _forward,
+    "jvp of grad": lambda f: _forward(_grad(f)),
+    "accelerate": lambda f: nv.accelerate(_grad(_scanned(f)), precision="highest"),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_transformation_agrees_with_the_dense_loop(rng, use):
+    learned, indices = draw_layer(rng, 6, 8, 8, 3, 2, f32, biases="d" * ("jvp" in use))
+    indices[0, 0] = 7
+    ours = USES[use](_applied(nv.experts))
+    other = USES["grad of scan" if use == "accelerate" else use](_applied(dense_loop))
+    assert_like_float64(jax.jit(ours)(learned, indices), other, learned, indices, terms=256)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_training_step_is_six_products_and_two_sums_with_no_permuted_copy():
+    records = nv.explain(step_of(nv.experts))(LARGE, INDICES, LARGE["x"])
+    products = [x for x in records if x.kernel == "wgmma"]
+    assert [(x.kernel, x.m) for x in records if x not in products] == [("gather_sum", TOKENS)] * 2
+    gathering = ["gathers its rows" in x.notes for x in products]
+    assert gathering == [True, False, True, True, True, False]
+    assert not any("XLA" in note for x in records for note in x.notes)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("use", [lambda f: f, lambda f: _mapped(f, "x")], ids=["plain", "vmap"])
+def test_inference_saves_nothing(use):
+    records = nv.explain(use(_applied(nv.experts)))(LARGE, INDICES)
+    assert [x.kernel for x in records] == ["wgmma", "wgmma", "gather_sum"]
+    assert records[0].notes[1:3] == ("with its gate", "gathers its rows")
+    assert not any(re.search("saves|writes", note) for note in records[0].notes)
+
+
+def test_only_the_pre_activations_are_saved_beside_the_arguments():
+    _, pull_back = jax.eval_shape(
+        lambda x, y: jax.vjp(lambda x: nv.experts(indices=y, **x), x), LARGE, INDICES
+    )
+    large = [x.shape for x in jax.tree.leaves(pull_back) if x.size > TOKENS * TOP_K and x.ndim == 2]
+    assert sorted(large) == [(TOKENS, WIDTH), *[(TOKENS * TOP_K, HIDDEN)] * 2]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+def test_older_cards_run_it_on_our_kernels(target):
+    with nv.options(target=target):
+        records = nv.explain(step_of(nv.experts))(LARGE, INDICES, LARGE["x"])
+    assert {x.kernel for x in records} == {"mma", "gather_sum"}
+
+
+@pytest.mark.parametrize("spec", [("x",), ("x", "y")])
+def test_sharded_tokens_stay_where_they_are(rng, mesh, spec):
+    learned, indices = draw_layer(rng, (2, 256), 8, 8, 3, 2, f32, biases="d")
+    of_tokens = {name: place(mesh, learned[name], *spec) for name in ("x", "weights")}
+    placed = jax.tree.map(functools.partial(place, mesh), learned) | of_tokens
+    arguments = placed, place(mesh, indices, *spec), of_tokens["x"]
+    with jax.set_mesh(mesh):
+        compiled, hlo = compile_and_watch(jax.jit(step_of(nv.experts)).lower(*arguments))
+        actual = compiled(*arguments)
+    assert_like_float64(actual, step_of(dense_loop), learned, indices, learned["x"], terms=512)
+    # On automatic axes the tokens are divided further, and the results gathered again.
+    allowed = {"all-reduce"} if mesh.explicit_axes or spec[1:] else {"all-reduce", "all-gather"}
+    assert set(traffic(hlo)) <= allowed
+
+
+def test_sharded_experts_in_shard_map(rng, explicit_mesh):
+    learned, indices = draw_layer(rng, 16, 8, 8, 4, 2, f32)
+    specs = {name: jax.P("x" if name in ("x", "weights") else "y") for name in learned}
+
+    @jax.shard_map(in_specs=(specs, jax.P("x")), out_specs=jax.P("x"))
+    def layer(learned, indices):
+        return lax.psum(nv.experts(indices=indices - 2 * lax.axis_index("y"), **learned), "y")
+
+    placed = {
+        k: jax.tree.map(lambda x, k=k: jax.reshard(x, specs[k]), v) for k, v in learned.items()
+    }
+    actual = jax.jit(_grad(layer))(placed, jax.reshard(indices, jax.P("x")))
+    with jax.set_mesh(None):
+        assert_like_float64(
+            jax.device_get(actual), _grad(_applied(dense_loop)), learned, indices, terms=64
+        )
+
+
+@pytest.mark.usefixtures("hopper")
+def test_explain_says_that_it_has_no_fp8_form():
+    first, *_ = nv.explain(nv.accelerate(_applied(nv.experts), fp8="tensor"))(LARGE, INDICES)
+    assert "not FP8, since a layer of experts has no FP8 form" in first.notes
+
+
+def test_an_export_runs(rng, real_cpu):
+    learned, indices = draw_layer(rng, 8, 8, 8, 3, 2)
+    export = functools.partial(jax.export.export, disabled_checks=nv.export_checks())
+    exported = export(jax.jit(_applied(nv.experts)), platforms=["cpu", "cuda"])(learned, indices)
+    assert "@nuvec_gather_sum" in exported.mlir_module()
+    actual = exported.call(learned, indices)
+    assert_like_float64(actual, _applied(dense_loop), learned, indices, roundings=2)
+    np.testing.assert_array_equal(actual, _applied(nv.experts)(learned, indices))
