@@ -81,6 +81,9 @@ struct PrefetchedEpilogue {{
 struct Epilogue {{
   MEMBERS_OF(Epilogue);{calls}
   void begin_subtile(const Window&, int) const {{}}
+  void prefetch_matrices(const Window& window) const {{
+    {"".join(f"prefetch_unless_held({name}, window);" for name in inputs)}
+  }}
   PrefetchedEpilogue prefetch(const Window& window, const InputStaging& staging) const {{
     return {{{"".join(f"{{{name}, window, staging}}," for name in inputs)}}};
   }}

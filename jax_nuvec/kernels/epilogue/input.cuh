@@ -39,8 +39,14 @@ struct EpilogueInput : Matrix<const T> {
 
   // A warp brings 16 x TILE_N values into L2.
   void prefetch(const Window& window) const {
-    constexpr int PER_CACHE_LINE = CACHE_LINE_BYTES / sizeof(T) * PARTS, DOWN = BY_ROW ? 16 : 1;
-    for (u32 i = lane_index(); i < DOWN * ceil_div(TILE_N, PER_CACHE_LINE); i += WARP)
+    constexpr bool IS_TRANSPOSED = BY_ROW && COLUMNS == STRIDED;
+    constexpr int PER_CACHE_LINE = (IS_TRANSPOSED ? 1 : CACHE_LINE_BYTES / sizeof(T)) * PARTS;
+    constexpr int DOWN = BY_ROW && !IS_TRANSPOSED ? 16 : 1;
+    u32 lane = lane_index();
+    // Otherwise the addresses wait in registers through the main loop.
+    asm volatile("" : "+r"(lane));
+#pragma unroll 1
+    for (u32 i = lane; i < DOWN * ceil_div(TILE_N, PER_CACHE_LINE); i += WARP)
       prefetch_to_l2(address(window, i % DOWN, i / DOWN * PER_CACHE_LINE));
   }
 };
@@ -52,8 +58,8 @@ struct InputStaging {
   u32 next_tile;  // how many rows further down it lies, or 0 for the last
 };
 
-// An input that a warp loads before its main loop, for 16 x TILE_N results. One that is too
-// large to hold is only brought into L2.
+// An input that a warp loads before its main loop, for 16 x TILE_N results, unless it is too large
+// to hold.
 template <class Input>
 struct PrefetchedInput;
 
@@ -73,7 +79,6 @@ struct PrefetchedInput<EpilogueInput<T, BY_ROW, COLUMNS>> {
 #pragma unroll
     for (int i = 0; i < HELD; ++i)
       held[i] = *input.address(window, lane_index() / 4 + i * 8, (i * WARP + lane_index()) * 2);
-    if constexpr (HELD == 0) input.prefetch(window);
   }
 
   auto read(const Window& window, u32 row, u32 column) const {
@@ -85,3 +90,8 @@ struct PrefetchedInput<EpilogueInput<T, BY_ROW, COLUMNS>> {
     return Input::pick(run, column);
   }
 };
+
+template <class Input>
+void prefetch_unless_held(const Input& input, const Window& window) {
+  if constexpr (PrefetchedInput<Input>::HELD == 0) input.prefetch(window);
+}

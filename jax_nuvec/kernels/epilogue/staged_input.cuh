@@ -16,7 +16,6 @@ class StagedInput {
  public:
   StagedInput(const Input& input, const Window& window, const InputStaging& staging)
       : input_(input), buffer_(staging.address + STAGING_OFFSET), next_tile_(staging.next_tile) {
-    input.prefetch(window);
     if (staging.is_first) request(window, 0, 0);
   }
 

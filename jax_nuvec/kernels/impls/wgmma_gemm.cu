@@ -55,7 +55,7 @@ void fall_back(const Arguments& args, const Loop& loop, PipelineState& pipeline,
       Accumulators acc;
       WarpTileStore idle(args.result_maps, args.results, args.shape, staging);
       if (!loop.redo(acc, {pipeline, idle, args.a, args.b, args.shape, warp_tile, warp, 0, guard,
-                           consumers}))
+                           consumers, args.epilogue}))
         return;
       // Otherwise the store's addresses are worked out before the loop, and spill.
       asm volatile("" : "+r"(staging));
@@ -79,6 +79,9 @@ auto array_of(Make make, Made... made) {
   }
 }
 
+template <class Loop>
+constexpr bool PREFETCHES_OWN_INPUTS = requires { Loop::PREFETCHES_INPUTS; };
+
 inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32 staging) {
   WarpTileStore store(args.result_maps, args.results, args.shape, staging);
   GuardState guard;
@@ -99,6 +102,9 @@ inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32
       return args.epilogue.prefetch({args.shape, warp_tile(i)},
                                     {staging + STAGING_BYTES, i == 0, next_tile});
     });
+    const Job job = {pipeline, store, args.a, args.b,    args.shape,   first,
+                     warp,     steps, guard,  consumers, args.epilogue};
+    if constexpr (!PREFETCHES_OWN_INPUTS<MainLoop>) job.prefetch_inputs();
     Accumulators tiles[WARP_TILES];
     consumers.begin_main_loop();
     if (RAGGED && steps == 0) {
@@ -108,8 +114,7 @@ inline void consume(const Arguments& args, PipelineState pipeline, u32 warp, u32
 #pragma unroll
         for (f32& sum : acc) sum = 0;
     } else {
-      args.main_loop.multiply(tiles, {pipeline, store, args.a, args.b, args.shape, first, warp,
-                                      steps, guard, consumers});
+      args.main_loop.multiply(tiles, job);
     }
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i)

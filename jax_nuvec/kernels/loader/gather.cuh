@@ -70,9 +70,9 @@ class GatheringProducer {
           __shfl_sync(ALL_LANES, own_index, turn * LANES_DOWN + lane_index() / LANES_ACROSS);
       const u32 offset = RAGGED_M ? StagedA::offset(row, along, turn * THREADS_DOWN, 0)
                                   : StagedA::offset(along, row, 0, turn * THREADS_DOWN);
-      async_copy::start<16>(of_b_.pipeline.a() + offset,
-                            a.data + (first + along) + u64(index) * pitch,
-                            is_inside && index != NO_ROW);
+      async_copy::start<16, 2 * CACHE_LINE_BYTES>(of_b_.pipeline.a() + offset,
+                                                  a.data + (first + along) + u64(index) * pitch,
+                                                  is_inside && index != NO_ROW);
     }
   }
 

@@ -6,6 +6,8 @@
 //
 // One that serves PingPong calls job.consumers.end_main_loop().
 //
+// One that PREFETCHES_INPUTS calls job.prefetch_inputs() itself, shortly before it ends.
+//
 // One that has a fallback sets `job.guard.has_rejected` if a tile may need it. After the last tile,
 // redo(acc, job) is called for each in every consumer warp, and says if it has new accumulators.
 #pragma once
@@ -32,6 +34,14 @@ struct Job {
   u32 warp, steps;
   GuardState& guard;
   const ConsumerSchedule& consumers;
+  const Epilogue& epilogue;
+
+  void prefetch_inputs() const {
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; ++i)
+      epilogue.prefetch_matrices(
+          {shape, {warp_tile.row + i * WARPGROUP_ROWS, warp_tile.column, warp_tile.batch}});
+  }
 
   u64 a_slice(int slice, int tile = 0) const {
     return StagedA::descriptor(pipeline.a(), (warp / 4 + tile) * WARPGROUP_ROWS, slice);

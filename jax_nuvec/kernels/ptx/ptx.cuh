@@ -222,18 +222,21 @@ void store_matrices(u32 address, const u32* words) {
 
 namespace async_copy {
 
-// Writes zeros in place of what is not `present`.
-template <int BYTES>
+// Writes zeros in place of what is not `present`. A miss in L2 fetches L2_BYTES from memory.
+template <int BYTES, int L2_BYTES = 128>
 void start(u32 to, const void* from, bool present) {
-#define START_COPY(cache)                                                             \
-  asm volatile(                                                                       \
-      "{.reg .pred absent; setp.eq.b32 absent, %2, 0;"                                \
-      "cp.async." cache ".shared.global.L2::128B [%0], [%1], %3, absent;}" ::"r"(to), \
+#define START_COPY(cache, fetch)                                                           \
+  asm volatile(                                                                            \
+      "{.reg .pred absent; setp.eq.b32 absent, %2, 0;"                                     \
+      "cp.async." cache ".shared.global.L2::" fetch " [%0], [%1], %3, absent;}" ::"r"(to), \
       "l"(from), "r"(int(present)), "n"(BYTES))
-  if constexpr (BYTES == 16) {
-    START_COPY("cg");
+  static_assert(L2_BYTES == 128 || (L2_BYTES == 256 && BYTES == 16));
+  if constexpr (L2_BYTES == 256) {
+    START_COPY("cg", "256B");
+  } else if constexpr (BYTES == 16) {
+    START_COPY("cg", "128B");
   } else {
-    START_COPY("ca");
+    START_COPY("ca", "128B");
   }
 #undef START_COPY
 }

@@ -147,7 +147,8 @@ def _input_registers(plan: WgmmaPlan, place: int) -> int:
     is_held = matrix.row_stride == 0 and matrix.longest_run(2) == 2
     if is_held:
         return ceil_div(plan.tile.n * matrix.item_bytes, CACHE_LINE)
-    return 6 * matrix.item_bytes
+    # A transposed matrix takes an address for each load.
+    return (6 if matrix.column_stride == 1 else 12) * matrix.item_bytes
 
 
 def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
