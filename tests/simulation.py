@@ -22,7 +22,7 @@ from jax_nuvec.gemm.backends.cublaslt import Granularity
 from jax_nuvec.gemm.problem import Rest, Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import JAX_DTYPES
-from jax_nuvec.ops.cross_entropy import lax_steps, rescale
+from jax_nuvec.ops.cross_entropy import label_terms, lax_steps, rescale
 from jax_nuvec.ops.cross_entropy.chunks import Rescaling
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
@@ -94,6 +94,7 @@ def _mirrored(acc, symmetry):
 def _value_of(expression, **names):
     """For an epilogue that is written in CUDA, and has no formula."""
     functions = {
+        "fabsf": jnp.abs,
         "fast_exp": jnp.exp,
         "fmaf": lambda x, y, z: x * y + z,
         "fmaxf": jnp.fmax,
@@ -212,10 +213,20 @@ def run_gather_sum(device, operands):
 
 
 def run_rescale(head, device, operands):
-    exponentials, maxima, *rest = operands
-    of_columns = maxima.T.repeat(head.span, 1)[:, : head.classes]
-    gradient = lax_steps.rescaled(exponentials[:, : head.classes], of_columns, Rescaling(*rest))
+    exponentials, references, largest, factor, *rest, skips = operands
+    how = Rescaling(jnp.where(skips, 0, largest), jnp.where(skips, 1, factor), *rest)
+    of_columns = jnp.where(skips[:, None], 0, references.T).repeat(head.span, 1)
+    gradient = lax_steps.rescaled(
+        exponentials[:, : head.classes], of_columns[:, : head.classes], how
+    )
     return exponentials.at[:, : head.classes].set(gradient.astype(exponentials.dtype))
+
+
+def run_correction(device, operands):
+    total, x, labels, tokens, *terms, scale = operands
+    x, (factors, at_label, stored) = x[tokens].astype("f4"), (y[tokens, None] for y in terms)
+    lost = at_label * x - stored * lax.reduce_precision(x * factors, 8, 7)
+    return total.at[labels].add(scale * lost, mode="drop", wrap_negative_indices=False)
 
 
 def run_quantize(plan, device, operands, dtype):
@@ -248,6 +259,7 @@ def install():
             mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
             mock.patch.object(gather_sum_lowering, "run_plan", run_gather_sum),
             mock.patch.object(rescale, "run_rescale", run_rescale),
+            mock.patch.object(label_terms, "run_correction", run_correction),
             mock.patch.object(quantize_lowering, "run_plan", run_quantize),
             mock.patch.object(scaled_lowering, "run_step", cublaslt_model.run_step),
         ):

@@ -69,8 +69,9 @@ def test_random_heads_agree_with_float64(seed, sizes, dtype, spread, is_tied, ke
     st.tuples(st.sampled_from([256, 300]), st.integers(48, 200), st.integers(500, 5000)),
     st.sampled_from([0.05, 1, 4, 12]),
     st.sampled_from([0, 0.8]),
+    st.sampled_from([128, 512]),
 )
-def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_predicted):
+def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_predicted, chunk):
     rng = np.random.default_rng(seed)
     x, w, labels = draw_head(rng, *sizes, spread=spread, ignored=0)
     predicted = (widened(x) @ widened(w)).argmax(1)
@@ -84,10 +85,9 @@ def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_
 
     with jax.default_device(jax.devices("cpu")[0]):
         gradients, losses = jax.jit(jax.grad(in_optax, (0, 1), has_aux=True))(x, w)
-    ours = (
-        nv.linear_cross_entropy(x, w, labels, reduction="none"),
-        *loss_and_gradients(x, w, labels)[1:3],
-    )
+    with in_chunks_of(chunk, x, w):
+        of_ours = loss_and_gradients(x, w, labels)[1:3]
+    ours = nv.linear_cross_entropy(x, w, labels, reduction="none"), *of_ours
     exact = in_float64(x, w, labels, reduction="none")[0], *in_float64(x, w, labels)[1:3]
     # With small logits both gradients have the same two roundings, of which each takes a sample.
     bounds = 0.1, *[1.1 if spread <= 1 else 0.7] * 2
@@ -117,6 +117,39 @@ def test_an_odd_vocabulary_with_a_short_k(rng, sizes, chunk):
     x, w, labels = draw_head(rng, *sizes)
     with in_chunks_of(chunk, x, w):
         assert_loss_is_right(x, w, labels)
+
+
+@both_ways
+@pytest.mark.parametrize(("features", "is_tied"), [(64, False), (34, True)])
+def test_folded_tokens_beside_rescaled_ones(rng, features, is_tied):
+    """Only those with ordinary logits, weights and features keep their exponentials as they are."""
+    x, w, labels = draw_head(rng, 96, features, 300)
+    x[:, 0], w[0] = np.resize([0, 0, -9, 30, -60, 90], 96), 1
+    x[:, 1], w[1] = np.resize([0, 0, 0, 0, 1], 96), np.where(np.arange(300) < 128, 0, -50)
+    weights = np.resize([1, 0.5, 2, 1, 0, 1e-35, 1], 96).astype(f32)
+    x[0], x[1, 2], labels[1], labels[10:30] = x[0] * 2.0**-100, np.nan, -100, 7
+    with in_chunks_of(48, x, w):
+        assert_loss_is_right(x, w, labels, weights=weights, is_tied=is_tied)
+
+
+@both_ways
+def test_tiny_features_keep_their_gradient_beside_large_exponentials(rng):
+    x, w, labels = draw_head(rng, 64, 64, 256, spread=10)
+    x, w = (x * 2.0**-90).astype(bf16), (w * 2.0**90).astype(bf16)
+    with in_chunks_of(32, x, w):
+        assert_loss_is_right(x, w, labels, reduction="sum")
+
+
+def test_folding_costs_the_gradient_of_w_no_rounding(request, rng):
+    """Each class's gradient is nearly all its labels' terms, which rounding x would spoil."""
+    if not ON_GPU:
+        request.getfixturevalue("emulated")
+    x, w, labels = draw_head(rng, 96, 64, 256, spread=0.5)
+    labels[:20] = 3
+    with in_chunks_of(32, x, w):
+        of_w = loss_and_gradients(x, w, labels)[2]
+    exact = in_float64(x, w, labels)[2]
+    assert _total_error(of_w, exact) < 1.02 * _total_error(exact.value.astype(bf16), exact)
 
 
 def test_what_cannot_be_refused_gives_nan(rng):

@@ -11,7 +11,7 @@ import simulation
 from checks import ON_GPU
 
 from emulation import run_program
-from jax_nuvec.ops.cross_entropy import rescale
+from jax_nuvec.ops.cross_entropy import label_terms, rescale
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
@@ -36,6 +36,7 @@ _REAL_FUNCTIONS = {
     "run_row_sum": row_sum_lowering.run_plan,
     "run_gather_sum": gather_sum_lowering.run_plan,
     "run_rescale": rescale.run_rescale,
+    "run_correction": label_terms.run_correction,
     "run_quantize": quantize_lowering.run_plan,
 }
 # Part of jit's cache key, so that emulated and simulated calls never share an executable.

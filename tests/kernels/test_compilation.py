@@ -20,6 +20,7 @@ from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.planner import choose_plan
 from jax_nuvec.gemm.problem import Accuracy
 from jax_nuvec.gemm.program import gemm_program
+from jax_nuvec.ops.cross_entropy.folding import FoldingHead
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
@@ -209,7 +210,8 @@ def test_kernels_that_apply_a_derivative_and_recompute_the_activation(weights):
 )
 def test_the_kernels_of_a_loss(target, dtype, features, classes):
     device = TARGETS[target]
-    head = Head(dtype, features, classes, True, Accuracy.EXACT, span_for(device))
+    kind = FoldingHead if dtype == "bf16" else Head
+    head = kind(dtype, features, classes, True, Accuracy.EXACT, span_for(device))
     plan = choose_plan(head.logits(4096, has_softcap=False, is_stored=True), device)
     assert not plan.passes_after
     assert_compiles_cleanly(plan, device)

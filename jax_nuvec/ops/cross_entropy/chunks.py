@@ -1,8 +1,8 @@
 """The loss and its gradients on one device, a chunk of tokens at a time.
 
-A chunk's first product leaves exponentials against the largest logit of each span of classes. Once
-the spans' sums have given the loss, the exponentials are rescaled into the logits' gradient, which
-the other two products read.
+A chunk's first product leaves exponentials against a reference for each span of classes, such as
+its largest logit. Once the spans' sums have given the loss, the exponentials are rescaled into the
+logits' gradient, which the other two products read.
 """
 
 from abc import ABC, abstractmethod
@@ -18,8 +18,9 @@ from jax import lax
 from jax_nuvec.gemm.problem import ceil_div, round_up
 from jax_nuvec.ops.cross_entropy.reference import Loss, Operands, without_ignored
 
-# Each chunk reads and writes all of w's gradient, which costs little beside this many tokens.
-_USUAL_TOKENS = 4096
+# Each chunk reads and writes the f32 total of w's gradient, so fewer chunks are faster. Between
+# these bounds, a 16-bit chunk may take half as much memory again as the total.
+_FEWEST_TOKENS, _MOST_TOKENS, _TOKENS_PER_FEATURE = 4096, 8192, 3
 # With few classes a chunk takes more tokens, so that launches do not dominate.
 _USUAL_BYTES = 256 << 20
 _TILE_ROWS = 256
@@ -35,7 +36,7 @@ class Spans(NamedTuple):
 
     maxima: jax.Array
     others: jax.Array
-    """The sums of exp(logit - maximum), without the label's."""
+    """The sums of exp(logit - reference), without the label's."""
     picked: jax.Array
     """The label's logit in its span, and 0 in the others."""
 
@@ -65,6 +66,10 @@ class Steps(ABC):
         """What the other steps are given for w."""
         return w
 
+    def references(self, maxima: jax.Array) -> jax.Array:
+        """What is subtracted from each span's logits."""
+        return maxima
+
     def sum_over_spans(self, x: jax.Array) -> jax.Array:
         return x.sum(0)
 
@@ -75,21 +80,23 @@ class Steps(ABC):
         """With `headroom`, times the softcap's slope. Without gradients they may be None."""
 
     @abstractmethod
-    def rescaled(self, exponentials: Any, maxima: jax.Array, how: Rescaling) -> jax.Array: ...
+    def rescaled(self, exponentials: Any, maxima: jax.Array, how: Rescaling) -> Any:
+        """The logits' gradient, as the next two steps take it."""
 
     @abstractmethod
-    def gradient_of_x(self, gradient: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array: ...
+    def gradient_of_x(self, gradient: Any, w: jax.Array, scale: jax.Array) -> jax.Array: ...
 
     @abstractmethod
     def gradient_of_w(
-        self, gradient: jax.Array, x: jax.Array, scale: jax.Array, total: Any, *, is_last: bool
+        self, gradient: Any, x: jax.Array, scale: jax.Array, total: Any, *, is_last: bool
     ) -> jax.Array:
         """Added to `total`, unless that is None. Only the last is rounded."""
 
 
-def tokens_per_chunk(tokens: int, token_bytes: int, limit: int | None) -> int:
+def tokens_per_chunk(tokens: int, features: int, token_bytes: int, limit: int | None) -> int:
     """As equal as whole tiles allow."""
-    most = max(_USUAL_TOKENS, _USUAL_BYTES // token_bytes)
+    most = min(_TOKENS_PER_FEATURE * features, _MOST_TOKENS)
+    most = max(most, _FEWEST_TOKENS, _USUAL_BYTES // token_bytes)
     most = most if limit is None else min(most, limit // token_bytes)
     if most == 0:
         raise ValueError(
@@ -127,7 +134,8 @@ class _Softmax(NamedTuple):
 
 def _softmax(steps: Steps, spans: Spans, class_axes: tuple[Hashable, ...]) -> _Softmax:
     largest = lax.pmax(spans.maxima.max(0), class_axes)
-    others = steps.sum_over_spans(spans.others * jnp.exp(spans.maxima - largest[None]))
+    factors = jnp.exp(steps.references(spans.maxima) - largest[None])
+    others = steps.sum_over_spans(spans.others * factors)
     return _Softmax(largest, *lax.psum((others, spans.picked.sum(0)), class_axes))
 
 

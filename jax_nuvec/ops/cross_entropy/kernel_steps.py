@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -65,6 +66,7 @@ class KernelSteps(Steps):
     device: Device
     notes: Sequence[str] = ()
     shards: int = 1
+    note_on_exponentials = "keeps their exponentials, which a pass rescales"
 
     def _multiply(
         self,
@@ -113,7 +115,7 @@ class KernelSteps(Steps):
         inputs += [softcap, 1 / softcap] if has_softcap else []
         shapes = [(len(x), head.pitch)] if is_stored else []
         notes = ["the loss's logits", *["XLA pads w"] * head.pads_w]
-        notes += ["keeps their exponentials, which a pass rescales"] if is_stored else []
+        notes += [self.note_on_exponentials] if is_stored else []
         *stored, maxima, others, picked = self._multiply(
             problem,
             [x, w, *inputs],
@@ -124,36 +126,48 @@ class KernelSteps(Steps):
         )
         return stored[0] if stored else None, Spans(maxima, others, picked)
 
-    def rescaled(self, exponentials: Any, maxima: jax.Array, how: Rescaling) -> jax.Array:
+    def in_place(self, run: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+        """A pass that overwrites its first operand."""
+        like = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
+        return _planned_p.bind(*operands, call=_Planned(run, (like,), None, self.loss.options))[0]
+
+    def rescale(
+        self, exponentials: jax.Array, maxima: jax.Array, how: Rescaling, skips: jax.Array
+    ) -> jax.Array:
         if is_recording():
             return exponentials
+        return self.in_place(
+            lambda *buffers: rescale.run_rescale(self.head, self.device, buffers),
+            *(exponentials, self.references(maxima), *how, skips.astype(np.int32)),
+        )
 
-        def run(*buffers: jax.Array) -> jax.Array:
-            return rescale.run_rescale(self.head, self.device, buffers)
-
-        like = jax.ShapeDtypeStruct(exponentials.shape, exponentials.dtype)
-        call = _Planned(run, (like,), None, self.loss.options)
-        return _planned_p.bind(exponentials, maxima, *how, call=call)[0]
+    def rescaled(self, exponentials: Any, maxima: jax.Array, how: Rescaling) -> Any:
+        return self.rescale(exponentials, maxima, how, skips=jnp.zeros_like(how.labels))
 
     @property
     def _gradient_dtype(self) -> str:
         return KERNEL_DTYPES[self.loss.gradient_dtype.name]
 
-    def gradient_of_x(self, gradient: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array:
-        problem = self.head.gradient_of_x(len(gradient), self._gradient_dtype)
+    def product_for_x(self, gradient: jax.Array, w: jax.Array, *inputs: jax.Array) -> jax.Array:
+        dtype = self._gradient_dtype
+        problem = self.head.gradient_of_x(len(gradient), dtype, has_factors=len(inputs) > 1)
         shape, note = (problem.m, problem.n), "the loss's gradient for x"
-        return self._multiply(problem, [gradient, w, scale], [shape], note)[0]
+        return self._multiply(problem, [gradient, w, *inputs], [shape], note)[0]
+
+    def gradient_of_x(self, gradient: Any, w: jax.Array, scale: jax.Array) -> jax.Array:
+        return self.product_for_x(gradient, w, scale)
 
     def gradient_of_w(
-        self, gradient: jax.Array, x: jax.Array, scale: jax.Array, total: Any, *, is_last: bool
+        self, gradient: Any, x: jax.Array, scale: jax.Array, total: Any, *, is_last: bool
     ) -> jax.Array:
         adds, dtype = total is not None, self._gradient_dtype if is_last else None
         problem = self.head.gradient_of_w(len(x), dtype, adds=adds)
         shape = problem.result.rows, problem.result.columns
+        is_transposed = self.is_transposed if is_last else self.head.has_transposed_total
         return self._multiply(
             problem,
             [x, gradient, scale, total] if adds else [x, gradient, scale],
-            [shape[::-1] if self.is_transposed else shape],
+            [shape[::-1] if is_transposed else shape],
             "the loss's gradient for w",
             accumulates=adds and not is_last,
         )[0]

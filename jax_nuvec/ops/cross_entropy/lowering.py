@@ -18,6 +18,7 @@ from jax_nuvec.ops.base.lowering import (
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES, accuracy_of, why_no_accuracy
 from jax_nuvec.ops.base.records import Record, is_recording
 from jax_nuvec.ops.cross_entropy.chunks import Steps, in_chunks, tokens_per_chunk
+from jax_nuvec.ops.cross_entropy.folding import FoldingHead, FoldingSteps, may_fold
 from jax_nuvec.ops.cross_entropy.kernel_steps import KernelSteps
 from jax_nuvec.ops.cross_entropy.lax_steps import LaxSteps
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for
@@ -28,15 +29,18 @@ from jax_nuvec.ops.sharding.layouts import MeshAxes
 from jax_nuvec.runtime.device import Device
 
 
-def _kernel_steps(loss: Loss, device: Device, w: jax.Array, **fields: Any) -> Steps:
+def _kernel_steps(
+    loss: Loss, device: Device, w: jax.Array, *, has_several_chunks: bool, **fields: Any
+) -> Steps:
     is_transposed = fields["is_transposed"]
     features, classes = w.shape[::-1] if is_transposed else w.shape
     accuracy = accuracy_of(loss.precision, w.dtype)
     assert accuracy is not None
-    head = Head(
-        KERNEL_DTYPES[w.dtype.name], features, classes, is_transposed, accuracy, span_for(device)
-    )
-    return KernelSteps(loss, head=head, device=device, **fields)
+    dtype = KERNEL_DTYPES[w.dtype.name]
+    facts = dtype, features, classes, is_transposed, accuracy, span_for(device)
+    if may_fold(loss, dtype, has_several_chunks=has_several_chunks):
+        return FoldingSteps(loss, head=FoldingHead(*facts), device=device, **fields)
+    return KernelSteps(loss, head=Head(*facts), device=device, **fields)
 
 
 def _on_device(
@@ -50,17 +54,15 @@ def _on_device(
 ) -> list[jax.Array]:
     """Without a device, lax does the work."""
     x, w, labels, weights, scalars = operands
-    if device:
-        steps = _kernel_steps(
-            loss, device, w, is_transposed=is_transposed, notes=notes, shards=shards
-        )
-    else:
-        steps = LaxSteps(loss, is_transposed)
     limit = loss.options.max_workspace_bytes
     token_bytes = sum(w.shape) * w.dtype.itemsize
-    size = tokens_per_chunk(
-        labels.size, token_bytes, device.workspace_limit(limit) if device else limit
-    )
+    limit = device.workspace_limit(limit) if device else limit
+    size = tokens_per_chunk(labels.size, x.shape[-1], token_bytes, limit)
+    if device:
+        fields = {"is_transposed": is_transposed, "notes": notes, "shards": shards}
+        steps = _kernel_steps(loss, device, w, has_several_chunks=size < labels.size, **fields)
+    else:
+        steps = LaxSteps(loss, is_transposed)
     flat = Operands(x.reshape(labels.size, -1), w, labels.ravel(), weights.ravel(), scalars)
     losses, *gradients = in_chunks(steps, flat, size, class_axes)
     if loss.has_gradients[0]:

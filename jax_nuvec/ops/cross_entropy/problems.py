@@ -60,15 +60,30 @@ class Head:
     def spans(self) -> int:
         return ceil_div(self.classes, self.span)
 
-    def _like_w(self, dtype: str, columns: int, pitch: int | None) -> Matrix:
+    @property
+    def reference(self) -> str:
+        """For a span whose largest logit is r0. One of -inf has exponentials of zero."""
+        return "fmaxf(r0, -3.4028234e38f)"
+
+    @property
+    def has_transposed_total(self) -> bool:
+        return self.is_transposed
+
+    def _like_w(self, dtype: str, pitch: int | None = None) -> Matrix:
         """Features × classes."""
         if self.is_transposed:
             return _matrix(dtype, self.classes, self.features).transposed
-        return _matrix(dtype, self.features, columns, pitch)
+        return _matrix(dtype, self.features, self.classes, pitch)
 
     @property
     def _w(self) -> Matrix:
-        return self._like_w(self.dtype, self.classes, self.pitch if self.pads_w else None)
+        return self._like_w(self.dtype, self.pitch if self.pads_w else None)
+
+    @property
+    def _total(self) -> Matrix:
+        if self.has_transposed_total:
+            return _matrix("f32", self.classes, self.features).transposed
+        return _matrix("f32", self.features, self.pitch)
 
     def _gradient(self, tokens: int) -> Matrix:
         return _matrix(self.dtype, tokens, self.classes, self.pitch)
@@ -82,8 +97,7 @@ class Head:
             inputs += [_broadcast("f32", stored)] * 2
             logit = "(x1 * tanhf(sum * x2))"
             slope = f" * fmaf({logit} * x2, -({logit} * x2), 1.f)"
-        # A span of -inf has exponentials of zero.
-        exponential = f"fast_exp({logit} - fmaxf(r0, -3.4028234e38f))"
+        exponential = f"fast_exp({logit} - {self.reference})"
         is_label = "column_index == __float_as_uint(x0)"
         of_spans = _matrix("f32", self.spans, tokens).transposed
         reductions = (
@@ -102,18 +116,24 @@ class Head:
             span=self.span,
         ).numbered()
 
-    def _scaled(self, a: Matrix, b: Matrix, result: Matrix, total: Matrix | None = None) -> Problem:
-        inputs = _broadcast("f32", result), *filter(None, [total])
-        output = Output(result, "fmaf(sum, x0, x1)" if total else "sum * x0")
-        return Problem((1,), a, b, (output,), self.accuracy, inputs).numbered()
+    def _product(
+        self, a: Matrix, b: Matrix, result: Matrix, expression: str, *inputs: Matrix
+    ) -> Problem:
+        return Problem((1,), a, b, (Output(result, expression),), self.accuracy, inputs).numbered()
 
-    def gradient_of_x(self, tokens: int, dtype: str) -> Problem:
-        return self._scaled(self._gradient(tokens), self._w, _matrix(dtype, tokens, self.features))
+    def gradient_of_x(self, tokens: int, dtype: str, *, has_factors: bool = False) -> Problem:
+        """Its inputs are any factor for each token, and the scale."""
+        result = _matrix(dtype, tokens, self.features)
+        factors = [_broadcast("f32", result, int(tokens > 1))] if has_factors else []
+        expression = "sum * x0 * x1" if has_factors else "sum * x0"
+        inputs = *factors, _broadcast("f32", result)
+        return self._product(self._gradient(tokens), self._w, result, expression, *inputs)
 
     def gradient_of_w(self, tokens: int, dtype: str | None, *, adds: bool) -> Problem:
-        """Without a `dtype`, the result is the f32 total, whose rows are padded."""
-        total = self._like_w("f32", self.pitch, None)
-        result = self._like_w(dtype, self.classes, None) if dtype else total
+        """Its inputs are the scale and any total. Without a `dtype`, it writes the f32 total."""
+        result = self._like_w(dtype) if dtype else self._total
         a, b = _matrix(self.dtype, tokens, self.features), self._gradient(tokens)
-        given = replace(total, columns=result.columns) if adds else None
-        return self._scaled(a.transposed, b.transposed, result, given)
+        total = [replace(self._total, columns=result.columns)] if adds else []
+        expression = "fmaf(sum, x0, x1)" if adds else "sum * x0"
+        inputs = _broadcast("f32", result), *total
+        return self._product(a.transposed, b.transposed, result, expression, *inputs)

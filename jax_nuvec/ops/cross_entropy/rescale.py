@@ -13,14 +13,15 @@ from jax_nuvec.runtime.program import Address, Program
 from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
 _MOST_THREADS, _RUNS, _RUN_BYTES = 256, 4, 16
-# The operands, as `Steps.rescaled` takes them, and then the result.
+# The operands, as `KernelSteps.rescale` gives them, and then the result.
 _BUFFERS = {
     "exponentials": "const Element",
-    "maxima": "const f32",
+    "references": "const f32",
     "largest": "const f32",
     "factor": "const f32",
     "labels": "const int",
     "at_label": "const f32",
+    "skips": "const int",
     "gradient": "Element",
 }
 
@@ -28,13 +29,12 @@ _BUFFERS = {
 def rescale_program(head: Head, tokens: int, device: Device) -> Program:
     runs = ceil_div(head.classes * ITEM_BYTES[head.dtype], _RUN_BYTES)
     threads = power_of_two_from(ceil_div(runs, _RUNS), 32, _MOST_THREADS)
-    across = ceil_div(runs, threads * _RUNS)
     members: dict[str, Member] = {
         name: Pointer(element, Address(i)) for i, (name, element) in enumerate(_BUFFERS.items())
     }
-    members |= {"tokens": tokens, "classes": head.classes, "pitch": head.pitch, "across": across}
+    members |= {"tokens": tokens, "classes": head.classes, "pitch": head.pitch}
     settings: Settings = {"Element": head.dtype, "SPAN": head.span, "RUNS": _RUNS}
-    grid, own = Grid(tokens * across, threads), Component(members, settings)
+    grid, own = Grid(tokens, threads), Component(members, settings)
     launch = make_launch("passes/rescale.cu", "nuvec_rescale", device, grid, own)
     return Program((launch,), overwrites=0)
 

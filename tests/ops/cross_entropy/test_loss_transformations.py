@@ -224,7 +224,12 @@ def test_the_compiled_step_of_a_tied_embedding_holds_one_chunk():
     [(100, None, 100), (4097, None, 2304), (32768, None, 4096), (10000, 10**8, 768), (9, 10**5, 1)],
 )
 def test_chunks_are_about_equal_and_within_the_limit(tokens, limit, expected):
-    assert tokens_per_chunk(tokens, 10**5, limit) == expected
+    assert tokens_per_chunk(tokens, 768, 10**5, limit) == expected
+
+
+@pytest.mark.parametrize(("features", "expected"), [(2048, 5632), (2560, 6656), (16384, 8192)])
+def test_a_wider_model_takes_larger_chunks(features, expected):
+    assert tokens_per_chunk(32768, features, 10**5, None) == expected
 
 
 @pytest.mark.usefixtures("hopper")
