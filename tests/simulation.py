@@ -19,9 +19,9 @@ from jax_nuvec.epilogue.evaluation import Epilogue, evaluate
 from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import IDENTITY, Argument
 from jax_nuvec.gemm.backends.cublaslt import Granularity
-from jax_nuvec.gemm.problem import Rest, Symmetry
+from jax_nuvec.gemm.problem import SCALE_BLOCK, Rest, Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
-from jax_nuvec.ops.base.precision import JAX_DTYPES
+from jax_nuvec.ops.base.precision import FP8_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.cross_entropy import label_terms, lax_steps, rescale
 from jax_nuvec.ops.cross_entropy.chunks import Rescaling
 from jax_nuvec.ops.dot import lowering
@@ -140,10 +140,16 @@ def run_plan(plan, device, operands, result):
         buffer = operands[matrix.buffer].ravel()
         if problem.gathers and matrix is problem.a:
             buffer = operands[matrix.buffer][operands[problem.groups.buffer + 1].ravel()].ravel()
-        assert buffer.dtype == JAX_DTYPES[matrix.dtype]
+        assert buffer.dtype == (JAX_DTYPES | FP8_DTYPES)[matrix.dtype]
+        buffer = buffer if matrix.is_complex else buffer.astype(jnp.float32)
         values = buffer.at[_offsets(matrix, problem.batch)].get(mode="fill", fill_value=math.nan)
         values = values.conj() if matrix.conjugated else values
-        return values if matrix.is_complex else values.astype(jnp.float32)
+        if matrix.scales:
+            rows, columns = np.indices((matrix.rows, matrix.columns))
+            scales = read(matrix.scales.matrix)
+            places = (rows // matrix.scales.rows, columns // SCALE_BLOCK)
+            values *= scales.at[..., *places].get(mode="clip")
+        return values
 
     def multiply(b, a=problem.a):
         a, b = read(a), read(b)

@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 
 MAX_BATCH_AXES = 3
 """As many as a tensor map has room for. Splitting K may add one."""
-ITEM_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "c64": 8, "row_scale": 16}
+SCALE_BLOCK = 128
+ITEM_BYTES = {"e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "f32": 4, "c64": 8, "row_scale": 16}
 TMA_ALIGNMENT = 16
 CACHE_LINE, SECTOR_BYTES = 128, 32
 
@@ -50,6 +51,15 @@ class Embedding(NamedTuple):
     columns: int = 1
 
 
+class Scales(NamedTuple):
+    """What an FP8 operand's values are multiplied by."""
+
+    matrix: "Matrix"
+    """In f32, with a column for each SCALE_BLOCK of K. A stride of 0 shares a scale."""
+    rows: int = 1
+    """How many of the operand's have each of its rows: 1 or SCALE_BLOCK."""
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Strides count elements. An axis that is shared, or of size 1, has stride 0.
@@ -70,6 +80,8 @@ class Matrix:
     """Whether the values are the conjugates of those in memory."""
     embedding: Embedding | None = None
     """If this real matrix stands for a complex one. Its strides then hold from value to value."""
+    scales: Scales | None = None
+    """Their buffer follows this one's."""
 
     @property
     def is_complex(self) -> bool:
@@ -268,7 +280,7 @@ class Problem:
     @property
     def is_mixed(self) -> bool:
         """Whether one operand is f32 and the other has 16 bits."""
-        return self.a.real_dtype != self.b.real_dtype
+        return ITEM_BYTES[self.a.real_dtype] != ITEM_BYTES[self.b.real_dtype]
 
     @property
     def wider(self) -> Matrix:
@@ -376,7 +388,10 @@ class Problem:
         numbers = itertools.count()
 
         def number(matrix: Matrix) -> Matrix:
-            return replace(matrix, buffer=next(numbers))
+            numbered, scales = replace(matrix, buffer=next(numbers)), matrix.scales
+            return replace(
+                numbered, scales=scales and scales._replace(matrix=number(scales.matrix))
+            )
 
         def of_groups(groups: Groups) -> Groups:
             sizes, *_ = itertools.islice(numbers, 1 + groups.gathers)

@@ -99,7 +99,12 @@ def split_along_k(problem: Problem, depth: int) -> Problem:
     """The products of the parts of K, as f32 matrices at the start of the workspace."""
     kept = len(problem.batch) if problem.matrices > 1 or problem.groups else 0
     batch = *problem.batch[:kept], ceil_div(problem.k, depth)
-    a, b = (replace(x, batch_strides=(*x.batch_strides[:kept], 0)) for x in (problem.a, problem.b))
+
+    def shared_by_parts(x: Matrix) -> Matrix:
+        scales = x.scales and x.scales._replace(matrix=shared_by_parts(x.scales.matrix))
+        return replace(x, batch_strides=(*x.batch_strides[:kept], 0), scales=scales)
+
+    a, b = map(shared_by_parts, (problem.a, problem.b))
     is_transposed = transposes_partials(problem.result)
     stored = problem.result.transposed if is_transposed else problem.result
     pitch = round_up(stored.columns, partials_run(stored.columns))

@@ -31,6 +31,7 @@ class Address(NamedTuple):
 class MapType(IntEnum):
     """Values of the driver's CUtensorMapDataType."""
 
+    BITS8 = 0
     BITS16 = 1
     BITS32 = 2
     ROUND_TO_TF32 = 11

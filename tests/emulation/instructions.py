@@ -89,6 +89,9 @@ INSTRUCTIONS = {
     rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>\d+){_TYPES}": (
         "emulator::wgmma_start(emulator::Format::{type}, {n}, {k}, {all})"
     ),
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k32\.f32\.(?P<a>e\dm\d)\.(?P<b>e\dm\d)": (
+        "emulator::wgmma_start_fp8(emulator::Format::{a}, emulator::Format::{b}, {n}, 32, {all})"
+    ),
     r"wgmma\.commit_group\.sync\.aligned": "emulator::wgmma_commit()",
     r"wgmma\.wait_group\.sync\.aligned": "emulator::wgmma_wait({0})",
 }

@@ -53,7 +53,7 @@ def _pointer(address, buffers):
 def _tensor_map(described, buffers):
     """`TensorMap` of native/copies.cc, within the limits of cuTensorMapEncodeTiled."""
     start, axes = _pointer(described.address, buffers), described.axes
-    item_bytes = 2 if described.type is MapType.BITS16 else 4
+    item_bytes = {MapType.BITS8: 1, MapType.BITS16: 2}.get(described.type, 4)
     extents, strides, box = zip(*axes, strict=True)
     row_bytes = box[0] * item_bytes
     for condition, fault in [

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from jax_nuvec.gemm.problem import round_up
+from jax_nuvec.gemm.problem import SCALE_BLOCK, round_up
 from jax_nuvec.runtime.device import Device
 
-BLOCK = 128
+BLOCK = SCALE_BLOCK
 ALIGNMENT = 16
 """Of FP8 rows, in elements: for cuBLASLt, and for the quantising kernel's stores."""
 

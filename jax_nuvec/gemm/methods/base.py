@@ -8,6 +8,7 @@ from jax_nuvec.gemm.passes.repack import repacked
 from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem
 from jax_nuvec.gemm.tiling import TileSizes
 from jax_nuvec.gemm.workspace import Workspace
+from jax_nuvec.runtime.source import Settings
 
 WGMMA_HEIGHTS, WGMMA_WIDTHS = range(64, 193, 64), range(16, 257, 16)
 MMA_SIZES = 16, 32, 64, 128, 256
@@ -37,6 +38,12 @@ class WgmmaLoop(NamedTuple):
     """How many stages it takes at a time."""
     staged_copies_of_b: int = 1
     needs_k_major_b: bool = False
+    reads_only_k_major: bool = False
+    """Whether both operands must lie so, and be aligned, since no pass copies them."""
+    widest_promotion: int = 0
+    """If not 0, each step's sums are added from other registers, this many columns at most."""
+    settings: Callable[[Problem, int], Settings] = lambda problem, wgmma_n: {}
+    """Those of the main loop that depend on the width of a wgmma."""
     rounds_on_load: bool = False
     """Whether TMA rounds the operands to TF32."""
     keeps_running_sums: bool = False

@@ -46,7 +46,9 @@ struct Job {
   u64 a_slice(int slice, int tile = 0) const {
     return StagedA::descriptor(pipeline.a(), (warp / 4 + tile) * WARPGROUP_ROWS, slice);
   }
-  u64 b_slice(int slice) const { return StagedB::descriptor(pipeline.b(), 0, slice); }
+  u64 b_slice(int slice, int first_row = 0) const {
+    return StagedB::descriptor(pipeline.b(), first_row, slice);
+  }
 
   // Passing through registers is the one way for TF32 wgmma to take an M-major or 16-bit A.
   void fetch_a(Fragment (&fetched)[SLICES]) const {

@@ -14,6 +14,13 @@ struct bf16 {
   u16 bits;
 };
 
+struct e4m3 {
+  char bits;
+};
+struct e5m2 {
+  char bits;
+};
+
 template <class T, int SIZE>
 struct alignas(sizeof(T) * SIZE) Vector {
   T at[SIZE];

@@ -18,6 +18,7 @@ Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgo
 KERNEL_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 DENSE_PRODUCT_DTYPES = KERNEL_DTYPES | {"complex64": "c64"}
 JAX_DTYPES = {short: jnp.dtype(name) for name, short in DENSE_PRODUCT_DTYPES.items()}
+FP8_DTYPES = {"e4m3": np.dtype(jnp.float8_e4m3fn), "e5m2": np.dtype(jnp.float8_e5m2)}
 
 _Preset = lax.DotAlgorithmPreset
 _PRESETS = {

@@ -8,7 +8,7 @@ from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.slabs import count_slabs
-from jax_nuvec.ops.base.precision import JAX_DTYPES
+from jax_nuvec.ops.base.precision import FP8_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot.reference import Product
 
@@ -48,7 +48,7 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         notes.append(f"in {count_slabs(plan.problem, plan.first_slab)} slabs")
     return Record(
         *(problem.matrices, problem.m, problem.n, problem.pairs * problem.k),
-        JAX_DTYPES[problem.a.dtype].name,
+        (JAX_DTYPES | FP8_DTYPES)[problem.a.dtype].name,
         JAX_DTYPES[problem.result.dtype].name,
         kernel=plan.choice.kernel,
         method=kernel.method.name,

@@ -7,10 +7,11 @@ from jax import lax
 
 from jax_nuvec.epilogue.rounding import rounded
 from jax_nuvec.gemm.backends.cublaslt import BLOCK, Granularity, Shape, blocks_in
+from jax_nuvec.ops.base.precision import FP8_DTYPES
 from jax_nuvec.ops.dot.padding import padded
 
-E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
-FORMATS = {E4M3: "e4m3", E5M2: "e5m2"}
+E4M3, E5M2 = FP8_DTYPES.values()
+FORMATS = {dtype: name for name, dtype in FP8_DTYPES.items()}
 # The smallest normal f32, whose reciprocal is finite.
 _SMALLEST_SCALE = np.float32(2.0**-126)
 

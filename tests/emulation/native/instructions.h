@@ -108,12 +108,14 @@ void tma_commit();
 void tma_wait(u32 still_running);
 
 // tensor_cores.cc
-enum class Format { f16, bf16, tf32 };
+enum class Format { f16, bf16, tf32, e4m3, e5m2 };
 void mma_sync(Format format, int k, Registers d, Registers a, Registers b, Registers c);
 void wgmma_start(Format format, int n, int k, Registers d, u64 a, u64 b, bool accumulate,
                  int a_sign, int b_sign, bool a_transposed = false, bool b_transposed = false);
 void wgmma_start(Format format, int n, int k, Registers d, Registers a, u64 b, bool accumulate,
                  int a_sign, int b_sign, bool b_transposed = false);
+void wgmma_start_fp8(Format a_format, Format b_format, int n, int k, Registers d, u64 a, u64 b,
+                     bool accumulate, int a_sign, int b_sign);
 void wgmma_commit();
 void wgmma_wait(u32 still_running);
 

@@ -4,17 +4,26 @@
 namespace emulator {
 namespace {
 
-constexpr int kRows = 16, kMostColumns = 256, kMostDepth = 16;
+constexpr int kRows = 16, kMostColumns = 256, kMostDepth = 32;
 
 // An operand's values, K slowest.
 template <int LINES>
 using Values = f32[kMostDepth][LINES];
 using Fragment = u32[4];
 
-int depth_of(Format format) { return format == Format::tf32 ? 8 : 16; }
+bool is_fp8(Format format) { return format == Format::e4m3 || format == Format::e5m2; }
+int depth_of(Format format) { return is_fp8(format) ? 32 : format == Format::tf32 ? 8 : 16; }
+
+// e5m2 is the upper half of an f16. So is e4m3, with one exponent bit fewer and one NaN.
+inline f32 from_fp8(Format format, unsigned char bits) {
+  if (format == Format::e5m2) return from_f16(bits << 8);
+  return (bits & 0x7f) == 0x7f ? from_f16(0x7fff)
+                               : 256 * from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+}
 
 // Element `index` of those packed at `words`.
 inline f32 decode(Format format, const void* words, int index) {
+  if (is_fp8(format)) return from_fp8(format, static_cast<const unsigned char*>(words)[index]);
   if (format == Format::tf32)
     return __builtin_bit_cast(f32, static_cast<const u32*>(words)[index] & ~0x1fff);
   const u16 bits = static_cast<const u16*>(words)[index];
@@ -84,6 +93,7 @@ struct WgmmaForm {
   u64 a, b;
   int sign;
   bool accumulates, a_in_registers, a_transposed, b_transposed;
+  Format a_format = format;
 
   bool operator==(const WgmmaForm&) const = default;
 };
@@ -148,7 +158,7 @@ void finish_wgmma(const Wgmma& wgmma) {
     for (u32 lane = 0; lane < kWarp; ++lane)
       spread_a(form.format, wgmma.a_registers[lane], lane, a);
   } else {
-    read_pieces(form.format, wgmma.a, form.a_transposed, kRows, a);
+    read_pieces(form.a_format, wgmma.a, form.a_transposed, kRows, a);
   }
   read_pieces(form.format, wgmma.b, form.b_transposed, form.columns, b);
   multiply(a, b, form.columns, depth_of(form.format), [&](int lane, int i, f32 sum) {
@@ -211,6 +221,12 @@ void wgmma_start(Format format, int n, int k, Registers d, u64 a, u64 b, bool ac
 void wgmma_start(Format format, int n, int k, Registers d, Registers a, u64 b, bool accumulate,
                  int a_sign, int b_sign, bool b_transposed) {
   issue_wgmma(k, {{format, n, 0, b, a_sign * b_sign, accumulate, true, false, b_transposed}, d, a});
+}
+
+void wgmma_start_fp8(Format a_format, Format b_format, int n, int k, Registers d, u64 a, u64 b,
+                     bool accumulate, int a_sign, int b_sign) {
+  issue_wgmma(k,
+              {{b_format, n, a, b, a_sign * b_sign, accumulate, false, false, false, a_format}, d});
 }
 
 void wgmma_commit() {

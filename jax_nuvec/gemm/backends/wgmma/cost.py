@@ -32,7 +32,7 @@ def _step_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float]:
     """How long a step keeps the SM busy, and how long it takes one warpgroup."""
     (m, _, k), n, rate = plan.tile, plan.width, rates.wgmma
     row_bytes, own = k * plan.problem.wider.item_bytes, plan.loop.cost(rate)
-    shared_reads = n / 4 + (0 if plan.a_in_registers else 16)
+    shared_reads = n / 4 + (0 if plan.a_in_registers else 16 * n // plan.wgmma_n)
     warpgroup = row_bytes // 32 * own.products * max(n / 2, shared_reads) + own.cycles
     tensor, fill = warpgroup * m / WARPGROUP_ROWS, _fill_cycles(plan, rate)
     # The stages are written through the port that the tensor cores read them through.

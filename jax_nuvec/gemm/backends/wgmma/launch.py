@@ -40,12 +40,11 @@ def _tensor_map(
         *(outer_axis(size, stride, 1) for size, stride in batch_axes),
     )
     wide = MapType.ROUND_TO_TF32 if to_tf32 else MapType.BITS32
+    kind = {1: MapType.BITS8, 2: MapType.BITS16}.get(item_bytes, wide)
     # Fetching two cache lines at a time makes rows that straddle them a fifth slower.
     promotion = 2 * CACHE_LINE if matrix.alignment == CACHE_LINE else CACHE_LINE
     address = Address(matrix.buffer, matrix.offset_bytes)
-    return TensorMap(
-        address, MapType.BITS16 if item_bytes == 2 else wide, row_bytes, axes, promotion
-    )
+    return TensorMap(address, kind, row_bytes, axes, promotion)
 
 
 def _operand_maps(
@@ -84,6 +83,8 @@ def _wgmma_function(name: str, width: int, a: Matrix, b: Matrix, *, a_in_registe
     count = width // 2
     if b.dtype == "f32":
         shape, layouts = "k8.f32.tf32.tf32", ""
+    elif b.item_bytes == 1:
+        shape, layouts = f"k32.f32.{a.dtype}.{b.dtype}", ""
     else:
         shape, in_shared = f"k16.f32.{b.dtype}.{b.dtype}", [b] if a_in_registers else [a, b]
         layouts = "".join(f", {int(not x.is_row_major)}" for x in in_shared)
@@ -95,7 +96,7 @@ def _wgmma_function(name: str, width: int, a: Matrix, b: Matrix, *, a_in_registe
     slots = ", ".join(f"%{i}" for i in range(count))
     acc = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
     return f"""
-inline void {name}(Accumulators& acc, {a_type} a, u64 b, bool accumulate) {{
+inline void {name}(f32 (&acc)[{count}], {a_type} a, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"
                "wgmma.mma_async.sync.aligned.m64n{width}{shape} "
                "{{{slots}}}, {a_slots}, %{count}, keep, 1, 1{layouts};}}"
@@ -104,7 +105,7 @@ inline void {name}(Accumulators& acc, {a_type} a, u64 b, bool accumulate) {{
 
 
 def _wgmma_source(plan: WgmmaPlan) -> str:
-    problem, workspace, width = plan.problem, plan.workspace, plan.width
+    problem, workspace, width = plan.problem, plan.workspace, plan.wgmma_n
     source = _wgmma_function(
         "mma", width, workspace.a, workspace.b, a_in_registers=plan.a_in_registers
     )
@@ -158,7 +159,7 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     """
     problem = plan.problem
     has_next_tile = plan.schedule.total * plan.choice.cluster > blocks
-    is_narrow = problem.wider.item_bytes == problem.result.item_bytes == 2
+    is_narrow = problem.wider.item_bytes <= problem.result.item_bytes == 2
     has_much_to_store = plan.staged_inputs and len(problem.outputs) > 1
     if plan.choice.ping_pong or has_much_to_store or not problem.outputs:
         return 0
@@ -200,6 +201,7 @@ def launch(plan: WgmmaPlan) -> Launch:
         "Factor": b.dtype,
         "A_ROWS": plan.a_rows,
         "PAIRS": problem.pairs,
+        "WGMMA_N": plan.wgmma_n,
         "RESIDENT_BLOCKS": choice.resident,
         "SUBTILE_N": plan.subtile_n,
         "PING_PONG": choice.ping_pong,
@@ -220,7 +222,7 @@ def launch(plan: WgmmaPlan) -> Launch:
     }
     header = plan.loop.header(plan.a_in_registers)
     main_loop = Struct("MainLoop", plan.workspace.main_loop.members, header)
-    settings |= plan.workspace.main_loop.settings
+    settings |= plan.workspace.main_loop.settings | plan.loop.settings(problem, plan.wgmma_n)
     own = Component({"main_loop": main_loop}, settings, {"wgmma": _wgmma_source(plan)})
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     offsets = itertools.accumulate(plan.staged_inputs.values(), initial=0)

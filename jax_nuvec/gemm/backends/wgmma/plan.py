@@ -90,8 +90,16 @@ class WgmmaPlan(KernelPlan):
 
     @property
     def width(self) -> int:
-        """Of a wgmma: the tile's, or twice that with a gate."""
+        """Of the accumulators: the tile's, or twice that with a gate."""
         return self.tile.n * len(self.problem.weights)
+
+    @property
+    def wgmma_n(self) -> int:
+        """Promoted sums take two wgmmas if they are too wide, or if each weight has its scales."""
+        widest = self.loop.widest_promotion
+        return (
+            self.width // 2 if widest and (self.width > widest or self.problem.gate) else self.width
+        )
 
     @property
     def consumer_warps(self) -> int:
@@ -129,6 +137,7 @@ class WgmmaPlan(KernelPlan):
     def spare_registers(self) -> int:
         fragments = self.tile.k if self.a_in_registers else 0
         accumulators = self.loop.accumulator_sets * self.warp_tiles * self.width // 2
+        accumulators += self.wgmma_n // 2 if self.loop.widest_promotion else 0
         return self.registers[1] - accumulators - fragments - _ADDRESSING_REGISTERS
 
     @property
@@ -262,7 +271,7 @@ def _takes_a_gate(plan: WgmmaPlan) -> bool:
     """Two staged weights must look like one to wgmma, and neither is copied."""
     b = plan.problem.b
     is_one_panel = plan.tile.k * b.item_bytes in (CACHE_LINE // 2, CACHE_LINE)
-    is_in_place = b.item_bytes == 2 and plan.workspace.b == b
+    is_in_place = b.item_bytes <= 2 and plan.workspace.b == b
     return is_in_place and plan.width <= 256 and (is_one_panel or not b.is_row_major)
 
 
@@ -305,6 +314,9 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     if is_too_large or len(problem.batch) > MAX_BATCH_AXES:
         return None
     alignment = max(choice.alignment, TMA_ALIGNMENT)
+    is_readable = all(x.is_row_major and x.alignment >= alignment for x in (problem.a, problem.b))
+    if loop.reads_only_k_major and not is_readable:
+        return None
     workspace = choice.method.lay_out(problem, alignment, loop.needs_k_major_b)
     if problem.is_ragged_in_k and (workspace.a.is_row_major or workspace.b.is_row_major):
         return None

@@ -1,4 +1,4 @@
-"""Lowers an FP8 product to cuBLASLt, or else widened to a dense product of ours."""
+"""Lowers an FP8 product to cuBLASLt or our own kernel, or else widened to a dense product."""
 
 import functools
 import math
@@ -29,6 +29,7 @@ from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.dot.primitive import multiply
 from jax_nuvec.ops.dot.reference import Product
 from jax_nuvec.ops.fp8.base import Fp8Lowering
+from jax_nuvec.ops.fp8.scaled import own_kernel
 from jax_nuvec.ops.fp8.scaled.reference import (
     ScaledProduct,
     reference,
@@ -213,22 +214,53 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
 
         return self.call(record, run, self.operands)
 
+    @functools.cached_property
+    def _stacks(self) -> list[Any]:
+        *types, result = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.avals)
+        return jax.eval_shape(functools.partial(_as_stacks, result.shape), *types)
+
+    @functools.cached_property
+    def _cublaslt_plan(self) -> ScaledPlan:
+        a, b, a_scale, b_scale, *_ = self._stacks
+        (_, m, k), n = a.shape, b.shape[1]
+        sizes, is_invariant = (
+            (self.avals[-1].size // (m * n), m, n, k),
+            self.options.batch_invariant,
+        )
+        if reason := why_too_large(sizes):
+            raise NoKernel(reason)
+        return plan_scaled_product(
+            sizes, a_scale.shape, b_scale.shape, self.device, batch_invariant=is_invariant
+        )
+
+    @property
+    def _granularities(self) -> str:
+        return " and ".join(map(str, dict.fromkeys(self._cublaslt_plan.granularities)))
+
+    def _by_own_kernel(self) -> Call | None:
+        """Where cuBLASLt has no such product, or needs more calls or a pass over the result."""
+        (a, b, *_), plan = self._stacks, self._cublaslt_plan
+        is_one_call = plan.matrices <= plan.matrices_per_call and not plan.scales_afterwards
+        is_as_fast = is_one_call and (plan.m, plan.n) == (a.shape[1], b.shape[1])
+        # Under batch_invariant the choice must not depend on M.
+        if (is_as_fast and not a.dtype == b.dtype == E5M2) or self.options.batch_invariant:
+            return None
+        if not (found := own_kernel.planned(self.how, self.device, *self._stacks)):
+            return None
+        (own, multiply), whole = found, self.record()
+        notes = *automatic_mesh.mesh_notes(self.ctx), *own.notes, *self._slow_notes
+        sizes = {name: getattr(whole, name) for name in ("batch", "m", "k", "dtype")}
+        record = replace(own, method=self._granularities, notes=notes, **sizes)
+        return self._call_on_stacks(record, multiply)
+
     def _by_cublaslt(self) -> Call | None:
         """None if it has no such product on this GPU."""
-        *types, result = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.avals)
-        as_stacks = functools.partial(_as_stacks, result.shape)
-        a, b, a_scale, b_scale, *addend = jax.eval_shape(as_stacks, *types)
+        (a, b, a_scale, b_scale, *addend), plan = self._stacks, self._cublaslt_plan
         has_blocks = max(a_scale.shape[-1], b_scale.shape[-1]) > 1
         lacks_blocks = has_blocks and not self.device.capabilities.has_fp8_row_and_block_scales
         if a.dtype == b.dtype == E5M2 or lacks_blocks:
             return None
         (_, m, k), n = a.shape, b.shape[1]
-        sizes, is_invariant = (result.size // (m * n), m, n, k), self.options.batch_invariant
-        if reason := why_too_large(sizes):
-            raise NoKernel(reason)
-        plan = plan_scaled_product(
-            sizes, a_scale.shape, b_scale.shape, self.device, batch_invariant=is_invariant
-        )
         calls = math.ceil(plan.matrices / plan.matrices_per_call)
         notes = {
             "XLA pads the operands": (m, n, k) != (plan.m, plan.n, plan.k),
@@ -238,7 +270,7 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         }
         record = self.record(
             kernel="cublaslt",
-            method=" and ".join(map(str, dict.fromkeys(plan.granularities))),
+            method=self._granularities,
             layout="nt",
             workspace_bytes=_workspace_bytes(self.options),
             epilogue=("add",) if addend and not plan.scales_afterwards else (),
@@ -252,7 +284,7 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         return self._call_on_stacks(None, functools.partial(_multiply_widened, product))
 
     def plan(self) -> Call:
-        return self._by_cublaslt() or self._widened()
+        return self._by_own_kernel() or self._by_cublaslt() or self._widened()
 
     def plan_on_mesh(self) -> Call:
         return automatic_mesh.plan(self, ShardedScaledProduct)
