@@ -34,8 +34,12 @@ def as_operand(function: str, name: str, value: Any) -> Operand:
     return value if type(value) is int else as_array(function, name, value)
 
 
-def _is_weak_f64(x: jax.Array) -> bool:
-    return jax.typeof(x).weak_type and x.dtype == "f8"
+def _without_weak_f64(x: Any) -> Any:
+    """Of an array or its type. In 64-bit mode a Python float is f64."""
+    is_type = isinstance(x, jax.core.ShapedArray)
+    if not ((x if is_type else jax.typeof(x)).weak_type and x.dtype == "f8"):
+        return x
+    return x.update(dtype=FLOATS[-1], weak_type=False) if is_type else x.astype(FLOATS[-1])
 
 
 def _trace_if_same(
@@ -61,7 +65,7 @@ def trace_widely(
     """`fn` first takes `accumulators`: of these types unfused, and of `wide` in a kernel.
 
     `dtype` overrides that of its results. A function that depends on its dtype runs as typed, and
-    rounds at every step.
+    rounds at every step. Types may stand for the arrays among the `operands`.
     """
     arrays = [x for x in operands if not isinstance(x, int)]
 
@@ -78,8 +82,7 @@ def trace_widely(
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, canonical), types)
     likes = jax.tree.leaves(types)
     if all(x.dtype in FLOATS for x in likes):
-        # In 64-bit mode a Python float is f64.
-        arrays = [x.astype("f4") if _is_weak_f64(x) else x for x in arrays]
+        arrays = list(map(_without_weak_f64, arrays))
     arguments = *(x.update(dtype=wide, weak_type=False) for x in accumulators), *arrays
 
     def widely(*values: jax.Array) -> list[jax.Array]:

@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval
 from jax_nuvec.epilogue.evaluation import Epilogue, widened
 from jax_nuvec.epilogue.formula import CUDA_TYPES, MUST_ROUND, Argument, Constant, Operation, Step
 from jax_nuvec.epilogue.operations import OPERATIONS
+from jax_nuvec.epilogue.replay import evaluate_jaxpr
 from jax_nuvec.epilogue.rounding import rounded_p
 from jax_nuvec.jaxprs.rewriting import as_call
 
@@ -353,7 +354,7 @@ class Translation:
                 lax.reshape(arguments[place], var.aval.shape).astype(var.aval.dtype)
                 for var, place in places.items()
             )
-            return jax.core.eval_jaxpr(body, [], *given)
+            return evaluate_jaxpr(body, [], *given)
 
         return apply
 
