@@ -1,5 +1,6 @@
 """Reads the arguments of ragged products, and fuses a user's function into one."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nuvec.api.arguments import Sharding, as_array, as_named_sharding
 from jax_nuvec.api.widening import Operand, trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like
+from jax_nuvec.epilogue.replay import replay, replicated
+from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.gemm.problem import Rest
 from jax_nuvec.ops.base.precision import accumulator_dtype, resolve_precision
 from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.ragged.fused import Fused, multiply_traced
-from jax_nuvec.ops.ragged.groups import Grouping, expanded
-from jax_nuvec.ops.ragged.primitive import multiply
+from jax_nuvec.ops.ragged.groups import EXPANDS, Grouping, expanded
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts
 from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
 
@@ -79,7 +81,7 @@ def _of_each_group(
         )
     if x.ndim < (2 if is_bias else 3):
         return None
-    return jnp.broadcast_to(x.reshape(len(x), x.shape[-1]), (groups, x.shape[-1]))
+    return jnp.broadcast_to(x.reshape(x.shape[0], x.shape[-1]), (groups, x.shape[-1]))
 
 
 def fuse_groups(
@@ -93,35 +95,54 @@ def fuse_groups(
 ) -> jax.Array:
     """`factors` are the rows and one or two weights. The rows past the last group are zero."""
     product, like, (*arrays, sizes) = prepare_groups(request, factors, group_sizes)
-    function, shape = request.function, (len(sizes), *like.shape)
+    function, shape = request.function, (sizes.shape[0], *like.shape)
     wide = accumulator_dtype(*(x.dtype for x in arrays), like.dtype)
+    given = [x for x in operands if not isinstance(x, int)]
+    found = (_of_each_group(function, x, shape, is_bias=are_biases) for x in given)
+    of_groups = {i: x for i, x in enumerate(found) if x is not None}
+    shapes = [(shape[1], x.shape[-1]) if i in of_groups else x.shape for i, x in enumerate(given)]
+    # It is traced on the caller's mesh, since what it closes over cannot be read on another.
+    (placed,) = vary_like(arrays[:1], *arrays, sizes, *given)
+    rest = (
+        replicated(placed, own, x.dtype, jax.typeof(x).weak_type)
+        for x, own in zip(given, shapes, strict=True)
+    )
+    traced, types, result = trace_widely(
+        lambda *x: as_array(function, "the epilogue's result", epilogue(*x)),
+        [x if isinstance(x, int) else next(rest) for x in operands],
+        [replicated(placed, like.shape, like.dtype)] * len(arrays[1:]),
+        wide,
+        request.preferred_element_type,
+    )
+    if result.shape[:1] != shape[1:2]:
+        raise ValueError(
+            f"{function}: with group_sizes, the epilogue must keep the {shape[1]} rows; got"
+            f" shape {result.shape}"
+        )
+    given = [of_groups.get(i, x) for i, x in enumerate(given)]
+    given = [
+        x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in zip(given, types, strict=True)
+    ]
+    fused = Fused.like(
+        replace(product, dtype=result.dtype), rest=Rest.ZERO, unfused_dtype=like.dtype
+    )
 
     def run(sizes: jax.Array, *values: jax.Array) -> jax.Array:
         sizes, *values = vary_like([as_row_counts(sizes, shape[1]), *values])  # type: ignore[assignment]
-        (a, *weights), given = values[: len(arrays)], list(values[len(arrays) :])
-        found = (_of_each_group(function, x, shape, is_bias=are_biases) for x in given)
-        per_group = {i: x for i, x in enumerate(found) if x is not None}
-        for i, x in per_group.items():
-            own = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(wide)
-            given[i] = expanded(own, sizes, shape[1], product.options).astype(x.dtype)
-        rest = iter(given)
-        traced, inputs, result = trace_widely(
-            lambda *x: as_array(function, "the epilogue's result", epilogue(*x)),
-            [x if isinstance(x, int) else next(rest) for x in operands],
-            jax.make_jaxpr(lambda: [multiply(product, a, b, sizes) for b in weights])().out_avals,
-            wide,
-            request.preferred_element_type,
-        )
-        if result.shape[:1] != shape[1:2]:
-            raise ValueError(
-                f"{function}: with group_sizes, the epilogue must keep the {shape[1]} rows; got"
-                f" shape {result.shape}"
+        factors, consts = values[: len(arrays)], values[len(arrays) + len(given) :]
+        inputs = list(values[len(arrays) : len(arrays) + len(given)])
+        per_group = {i: inputs[i] for i in of_groups if inputs[i].dtype in FLOATS}
+        for i in of_groups:
+            inputs[i] = expanded(inputs[i], sizes, shape[1], product.options.noting(EXPANDS))
+        here = traced
+        if not jax.sharding.get_abstract_mesh().empty:
+            accumulators = [replicated(sizes, like.shape, wide)] * len(factors[1:])
+            here = jax.make_jaxpr(functools.partial(replay, traced.jaxpr, consts))(
+                *accumulators, *inputs
             )
-        fused = Fused.like(
-            replace(product, dtype=result.dtype), rest=Rest.ZERO, unfused_dtype=like.dtype
-        )
-        return multiply_traced(fused, traced, [a, *weights], inputs, per_group, Grouping(sizes))[0]
+        # No kernel reads the other operands by group, and no product may show their expansion.
+        notes = [EXPANDS] if len(per_group) < len(of_groups) else []
+        noted = replace(fused, options=fused.options.noting(*notes))
+        return multiply_traced(noted, here, factors, inputs, per_group, Grouping(sizes))[0]
 
-    return on_whole_sums(
-        run, like, sizes, *arrays, *(x for x in operands if not isinstance(x, int))
-    )
+    return on_whole_sums(run, like, sizes, *arrays, *given, *traced.consts)

@@ -179,6 +179,85 @@ def test_an_epilogue_without_a_kernel_runs_in_xla_unless_strict(rng):
     )
 
 
+FEW = np.int32([2, 0, 1])
+
+
+def _few(rng, dtype=f32):
+    """Five rows, of which the last two are in no group."""
+    return normal(rng, (5, 8), dtype), normal(rng, (3, 8, 8), dtype)
+
+
+@pytest.mark.parametrize("use", ["scale", "bias", "vmap", "second order"])
+def test_rows_past_the_groups_add_nothing_to_a_gradient(rng, use):
+    (x, w), residual = map(np.abs, _few(rng)), np.abs(normal(rng, (5, 8)))
+    residual[3:] = np.nan
+
+    def epilogue(total, shared, residual):
+        return jnp.log(total + shared if use == "bias" else total * shared) * residual
+
+    def ours(x, shared):
+        # The second product's backward kernel applies the epilogue's derivative.
+        hidden = nv.fused_matmul(x, w, epilogue, shared, residual, group_sizes=FEW)
+        return nv.ragged_dot(hidden, w, FEW) if use == "bias" else hidden
+
+    def plain(x, shared):
+        product = functools.partial(_product, w=jnp.asarray(w, x.dtype), sizes=FEW)
+        hidden = epilogue(product(x[:3]), shared, residual[:3])
+        return product(hidden) if use == "bias" else hidden
+
+    def gradient(fn):
+        if use == "vmap":
+            return jax.grad(_squares(jax.vmap(fn, (0, None))), (0, 1))
+        inner = jax.grad(_squares(fn)) if use == "second order" else fn
+        return jax.grad(_squares(inner), (0, 1))
+
+    arguments = x[None] if use == "vmap" else x, np.linspace(1, 2, 8, dtype=f32)
+    assert_like_float64(jax.jit(gradient(ours))(*arguments), gradient(plain), *arguments, terms=64)
+
+
+@pytest.mark.usefixtures("allow_fall_back")
+@pytest.mark.parametrize(("dtype", "value"), [("int32", 2**24 + 1), ("complex64", 1 + 2j)])
+def test_other_dtypes_are_exact(dtype, value):
+    x, w = np.ones((5, 8), dtype), np.ones((3, 8, 8), dtype)
+    bias = value * np.arange(24).reshape(3, 8).astype(dtype)
+    expected = np.pad(8 + bias[[0, 0, 2]], ((0, 2), (0, 0)))
+    np.testing.assert_array_equal(nv.linear(x, w, bias, group_sizes=FEW), expected, strict=True)
+
+
+def test_a_weakly_typed_bias_promotes_nothing(rng):
+    layer = lambda x, w: nv.linear(x, w, jnp.full((3, 8), 0.5), group_sizes=FEW)  # noqa: E731
+    assert jax.eval_shape(layer, *_few(rng, bf16)).dtype == bf16
+
+
+def test_an_activation_may_close_over_an_array_on_an_explicit_mesh(rng, explicit_mesh):
+    def ours(slopes, x, w):
+        how = {"activation": lambda y: jnp.sin(slopes * y), "out_sharding": jax.P()}
+        return nv.linear(x, w, group_sizes=FEW, **how)
+
+    def plain(slopes, x, w):
+        return jnp.sin(slopes * _product(x[:3], w, FEW))
+
+    arguments = normal(rng, 8), *_few(rng)
+    actual = jax.jit(jax.grad(_squares(ours)))(*(place(explicit_mesh, x) for x in arguments))
+    with jax.set_mesh(None):
+        assert_like_float64(jax.device_get(actual), jax.grad(_squares(plain)), *arguments, terms=64)
+
+
+def test_symbolic_shapes_run_through_lax(rng, real_cpu):
+    arguments = FEW, *_few(rng), normal(rng, (3, 8))
+    ours, plain = (jax.grad(_squares(f), (1, 3)) for f in _both("a bias for each group"))
+    m, n = jax.export.symbolic_shape("m, n")
+    types = FEW, like(m, 8), like(3, 8, n), like(3, n)
+    actual = jax.export.export(jax.jit(ours))(*types).call(*arguments)
+    assert_like_float64(actual, plain, *arguments, terms=64)
+
+
+@pytest.mark.parametrize(("case", "count"), [("operands", 1), ("a bias for each group", 0)])
+def test_explain_shows_an_operand_that_is_expanded(rng, case, count):
+    records = nv.explain(jax.grad(_squares(CASES[case][0]), 1))(SIZES, *_draw(rng, case, bf16))
+    assert sum("is expanded" in note for x in records for note in x.notes) == count
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

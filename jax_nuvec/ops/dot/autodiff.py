@@ -120,6 +120,7 @@ def epilogue_tangent(
     apply: Callable[..., jax.Array],
     arguments: Sequence[Any],
     moving: dict[int, Any],
+    in_kernel: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
     """A backward pass keeps only its arguments."""
     acc, bias, others = arguments[0], product.epilogue.bias, dict(moving)
@@ -129,7 +130,7 @@ def epilogue_tangent(
         (change,) = vary_like([others.pop(bias).astype(jnp.float32)], acc)
         others[0] = others[0] + jnp.broadcast_to(change, acc.shape).astype(acc.dtype)
     if max(others) <= product.has_gate and not is_on_mesh:
-        derivative = Derivative(apply, tuple(others), product.options)
+        derivative = Derivative(apply, tuple(others), product.options, in_kernel=in_kernel)
         return derivative.bind(*arguments, *others.values())[0]
     kept = apply if product.is_optional else jax.checkpoint(apply, prevent_cse=False)
     return tangent_of(kept, arguments, moving)

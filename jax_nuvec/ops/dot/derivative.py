@@ -30,6 +30,8 @@ class Derivative:
     """The arguments that have tangents."""
     options: Options
     is_transposed: bool = False
+    in_kernel: Callable[..., jax.Array] | None = None
+    """What a kernel differentiates instead. It equals `function` in the rows that are read."""
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         if self.is_transposed:
@@ -53,7 +55,8 @@ class Derivative:
         """With the cotangent as the accumulator."""
         if not self.is_transposed:
             return None
-        traced = jax.make_jaxpr(lambda cotangent, rest: self(*rest, cotangent))(
+        own = replace(self, function=self.in_kernel or self.function)
+        traced = jax.make_jaxpr(lambda cotangent, rest: own(*rest, cotangent))(
             types[-1], types[:-1]
         )
         try:

@@ -35,8 +35,8 @@ class GatherSum(NamedTuple):
 
 
 def reference(source: jax.Array, indices: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    if not len(source):
-        return jnp.zeros_like(source, shape=(len(indices), source.shape[1]))
+    if source.shape[0] == 0:
+        return jnp.zeros_like(source, shape=(indices.shape[0], source.shape[1]))
     terms = source.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return terms.astype(widened(source.dtype)).sum(1).astype(source.dtype)
 

@@ -60,7 +60,7 @@ class Compound(ABC):
 
     @property
     def primal(self) -> Self:
-        """Compares by value, but must not be differentiated."""
+        """The same without its derivative rules, so that equal eager calls share a program."""
         return self
 
     def bind(self, *operands: jax.Array) -> list[jax.Array]:
@@ -69,11 +69,13 @@ class Compound(ABC):
 
 class CompoundLowering(GroupedLowering[Any]):
     def why_no_kernel(self) -> str | None:
-        floats = [x for x in self.avals if x.dtype != jnp.int32]
-        return self.why_no_groups(floats) or ("it widens an operand" if must_widen(self) else None)
+        # After the factors, the only int32 operands are sizes and indices.
+        given = self.ctx.avals_in
+        values = [*given[:2], *(x for x in given[2:] if x.dtype != jnp.int32), *self.ctx.avals_out]
+        return self.why_no_groups(values) or ("it widens an operand" if must_widen(self) else None)
 
     def check_fall_back(self, why: NoKernel) -> None:
-        """The plainer products do."""
+        """Allows it: `in_xla` runs plainer products, and each checks its own fall-back."""
 
     def elsewhere(self) -> Any:
         return self.inline(lambda *operands, product: product.definition(*operands))

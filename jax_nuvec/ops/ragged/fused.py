@@ -1,5 +1,6 @@
 """A ragged product with an epilogue, which may have a gate, gather its rows and sum along them."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -21,16 +22,15 @@ from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.reference import Operands, Product
 from jax_nuvec.ops.ragged import fused_autodiff
 from jax_nuvec.ops.ragged.compound import Compound, CompoundLowering, Statement
-from jax_nuvec.ops.ragged.groups import Grouping, expanded
+from jax_nuvec.ops.ragged.groups import EXPANDS, Grouping, expanded, shielded
 from jax_nuvec.ops.ragged.lowering import view_of_weights
 from jax_nuvec.ops.ragged.primitive import multiply, ragged_product_p
 from jax_nuvec.ops.ragged.problems import epilogue_input, row_sums_matrix
-from jax_nuvec.ops.ragged.reference import Form, RaggedProduct
+from jax_nuvec.ops.ragged.reference import GROUPS, INNER, OUTER, ROWS, Form, RaggedProduct
 
-_ROWS, _INNER, _OUTER, _GROUPS = range(4)
 CONTRACTIONS: dict[Form | None, Contraction] = {
-    Form.NN: Contraction((_ROWS, _INNER), (_GROUPS, _INNER, _OUTER), (_ROWS, _OUTER)),
-    Form.NT: Contraction((_ROWS, _INNER), (_GROUPS, _OUTER, _INNER), (_ROWS, _OUTER)),
+    Form.NN: Contraction((ROWS, INNER), (GROUPS, INNER, OUTER), (ROWS, OUTER)),
+    Form.NT: Contraction((ROWS, INNER), (GROUPS, OUTER, INNER), (ROWS, OUTER)),
 }
 
 
@@ -66,25 +66,39 @@ class Fused(Product, Compound):
 
     def by_rows(self, inputs: Sequence[jax.Array], sizes: Any, length: int) -> list[jax.Array]:
         return [
-            expanded(x, sizes, length, self.options) if i in self.per_group else x
+            expanded(x, sizes, length, self.options.noting(EXPANDS)) if i in self.per_group else x
             for i, x in enumerate(inputs)
         ]
 
     def sunk(self, values: Sequence[jax.Array], grouping: Grouping) -> list[jax.Array]:
         """The results, from each output's values."""
         if self.rest is Rest.ZERO:
-            values = [jnp.where(grouping.in_groups(len(x)), x, jnp.zeros_like(x)) for x in values]
+            values = [
+                jnp.where(grouping.in_groups(x.shape[0]), x, jnp.zeros_like(x)) for x in values
+            ]
         stored = len(values) - self.row_sums
         results = [x.astype(self.dtype) for x in values[:stored]]
         results = [jnp.stack(results[:2], -2), *results[2:]] if self.stacks_pair else results
         return [*results, *(x.sum(1) for x in values[stored:])]
 
-    def definition(self, *operands: jax.Array) -> list[jax.Array]:
+    def applied(
+        self, outputs: Sequence[Epilogue], arguments: Sequence[jax.Array], grouping: Grouping
+    ) -> list[jax.Array]:
+        """The results, from the accumulators and the inputs. They can be differentiated."""
+        has_inputs = len(arguments) > 1 + self.has_gate
+        if self.rest is Rest.ZERO and has_inputs:
+            in_groups = grouping.in_groups(arguments[0].shape[0])
+            arguments = [shielded(x, in_groups) for x in arguments]
+        return self.sunk([x.apply(*arguments) for x in outputs], grouping)
+
+    def _arguments(self, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], Grouping]:
         (a, weights, inputs), grouping = self.apart(operands)
         a = grouping.gathered(a, self.options)
         arguments = self.accumulators(a, weights, grouping.sizes)
-        arguments += self.by_rows(inputs, grouping.sizes, len(a))
-        return self.sunk([x.apply(*arguments) for x in self.outputs], grouping)
+        return arguments + self.by_rows(inputs, grouping.sizes, a.shape[0]), grouping
+
+    def definition(self, *operands: jax.Array) -> list[jax.Array]:
+        return self.applied(self.outputs, *self._arguments(operands))
 
     def plainer(self, why: str, *operands: jax.Array) -> list[jax.Array]:
         (a, weights, inputs), grouping = self.apart(operands)
@@ -98,7 +112,9 @@ class Fused(Product, Compound):
             )
             return ungated.bind(a, weights[0], *gate, *inputs, grouping.sizes)
         notes = [f"XLA applies the epilogue, since {why}"] if self.epilogue.primitives else []
-        return replace(self, options=self.options.noting(*notes)).definition(*operands)
+        # Nothing differentiates a lowering, so its arguments need not be shielded.
+        arguments, _ = replace(self, options=self.options.noting(*notes))._arguments(operands)
+        return self.sunk([x.apply(*arguments) for x in self.outputs], grouping)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         if fused_autodiff.applies_to(self):
@@ -149,9 +165,10 @@ class Fused(Product, Compound):
             problem = pairs.with_paired_weights(problem, problem.n)
         if self.stacks_pair:
             problem = pairs.with_paired_results(problem, problem.n)
-        is_plain = not (self.gathers or self.row_sums or self.stacks_pair or self.pair_axis)
+        has_pair = self.stacks_pair or self.pair_axis is not None
+        is_tunable = not (self.gathers or self.row_sums or has_pair)
         epilogues = tuple(x.primal for x in self.outputs)
-        return Statement(problem, sources, dense.notes_on_epilogue(self), epilogues, is_plain)
+        return Statement(problem, sources, dense.notes_on_epilogue(self), epilogues, is_tunable)
 
 
 def multiply_traced(
@@ -186,6 +203,12 @@ def multiply_traced(
             fused = fused.gated() if len(weights) > 1 else fused
             return fused.bind(*factors, *inputs, *grouping.operands)
     accumulators = [bare.bind(a, weight, *grouping.operands)[0] for weight in weights]
+    if product.rest is Rest.ZERO:
+        # Only an element-wise function can be given other values past the groups.
+        with contextlib.suppress(Untranslatable):
+            translation = Translation(traced, len(weights))
+            arguments = [*accumulators, *translation.inputs(*arrays)]
+            return product.applied(translation.epilogues, arguments, grouping)
     values = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *accumulators, *arrays)
     return product.sunk(values, grouping)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_nuvec.epilogue.evaluation import vary_like
 from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.gather_sum.primitive import gather_sum
@@ -15,6 +16,7 @@ from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, group_ends
 
 # Rows of this many 16-bit values are aligned for every kernel.
 ALIGNED_WIDTH = 8
+EXPANDS = "a per-group operand is expanded to all the rows"
 
 
 class Grouping(NamedTuple):
@@ -41,10 +43,30 @@ class Grouping(NamedTuple):
         return lax.broadcasted_iota(total.dtype, (length, 1), 0) < total
 
 
+def shielded(x: jax.Array, in_groups: jax.Array) -> jax.Array:
+    """An epilogue's argument, with a constant copy of its first row in the rows past the groups.
+
+    Their cotangents are zero, but zero times a derivative that is not finite would be NaN, and a
+    shared operand's gradient sums over all the rows. If no row is in a group, all are constant.
+    """
+    if in_groups.shape[0] == 0:
+        return x
+    return jnp.where(in_groups[: x.shape[0]], x, lax.stop_gradient(x[:1]))
+
+
 class PerGroup(NamedTuple):
     """An epilogue's operand with a row for each group."""
 
     values: jax.Array
+
+
+def search(ordered: jax.Array, values: jax.Array, side: str) -> jax.Array:
+    """`jnp.searchsorted`, which does not take a symbolic length."""
+    if not jax.export.is_symbolic_dim(ordered.shape[0]):
+        return jnp.searchsorted(ordered, values, side, method="scan_unrolled")
+    precedes = jnp.less if side == "left" else jnp.less_equal
+    each = lax.expand_dims(ordered, range(values.ndim))
+    return precedes(each, values[..., None]).sum(-1, dtype=np.int32)
 
 
 def expanded(
@@ -52,8 +74,18 @@ def expanded(
 ) -> jax.Array:
     """Each row's own of its group's `values`, and zero past the groups.
 
-    It is a product, since a gather's transpose would add in no fixed order.
+    For floats it is a product, since a gather's transpose would add in no fixed order.
     """
+    if jnp.iscomplexobj(values):
+        return lax.complex(
+            *(expanded(x, sizes, length, options) for x in (values.real, values.imag))
+        )
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        (rows,) = vary_like([lax.iota(sizes.dtype, length)], sizes)
+        groups = search(group_ends(sizes, length), rows, "right")
+        return jnp.pad(values, ((0, 1), (0, 0)))[groups]
+    if values.dtype.itemsize < 2:  # No kernel multiplies it, and f32 holds it exactly.
+        return expanded(values.astype(np.float32), sizes, length, options).astype(values.dtype)
     dtype = np.dtype(dtype or values.dtype)
     ones = jnp.pad(jnp.ones((length, 1), dtype), ((0, 0), (0, ALIGNED_WIDTH - 1)))
     padded = jnp.pad(values[:, None], ((0, 0), (0, ALIGNED_WIDTH - 1), (0, 0)))

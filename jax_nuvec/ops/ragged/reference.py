@@ -32,6 +32,8 @@ class Form(Enum):
     TN = "a.T @ b"
 
 
+# The labels of a ragged product's axes. Any leading axes take those after them.
+ROWS, INNER, OUTER, GROUPS = range(4)
 DIMENSION_NUMBERS = {
     Form.NN: lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [0], [0]),
     Form.NT: lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0]),

@@ -8,13 +8,19 @@ from jax import lax
 
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.lowering import Lowering
-from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, group_ends
+from jax_nuvec.ops.ragged.reference import (
+    GROUPS,
+    INNER,
+    OUTER,
+    ROWS,
+    Form,
+    RaggedProduct,
+    group_ends,
+)
 from jax_nuvec.ops.sharding.layouts import Layout, MeshAxes, MeshShape
 from jax_nuvec.ops.sharding.shards import Sharded, summed_over_devices
 
-# The leading axes take the labels after these.
-_GROUPS, _ROWS, _INNER, _OUTER = range(4)
-_NARROW, _WEIGHTS, _WIDE = (_ROWS, _INNER), (_GROUPS, _INNER, _OUTER), (_ROWS, _OUTER)
+_NARROW, _WEIGHTS, _WIDE = (ROWS, INNER), (GROUPS, INNER, OUTER), (ROWS, OUTER)
 # Of a, b and the result.
 _LABELS = {
     Form.NN: (_NARROW, _WEIGHTS, _WIDE),
@@ -35,13 +41,13 @@ class ShardedRaggedProduct(Sharded):
 
     def __init__(self, lowering: Lowering[RaggedProduct]) -> None:
         super().__init__(lowering)
-        leading = tuple(range(_OUTER + 1, _OUTER + self.avals[2].ndim))
+        leading = tuple(range(GROUPS + 1, GROUPS + self.avals[2].ndim))
         a, b, result = (leading + labels for labels in _LABELS[self.how.form])
         axes = [
             list(zip(labels, aval.shape, strict=True))
             for labels, aval in zip((a, b, (*leading, None), result), self.avals, strict=True)
         ]
-        self.contraction = Contraction((_GROUPS, *a), b, result)
+        self.contraction = Contraction((GROUPS, *a), b, result)
         self.sizes = {x: size for x, size in axes[0] + axes[1] + axes[3] if x is not None}
         self.stored = [tuple(label if size > 1 else None for label, size in x) for x in axes]
 
@@ -53,17 +59,17 @@ class ShardedRaggedProduct(Sharded):
         local = layout.local_sizes(layout.work)
         first_group, first_row = (
             lax.axis_index(layout.work[label]) * local[label] if layout.work[label] else 0
-            for label in (_GROUPS, _ROWS)
+            for label in (GROUPS, ROWS)
         )
-        bounds = jnp.insert(group_ends(sizes, self.sizes[_ROWS]), 0, 0, -1)
-        bounds = lax.dynamic_slice_in_dim(bounds, first_group, local[_GROUPS] + 1, -1)
-        return jnp.clip(bounds - first_row, 0, local[_ROWS])
+        bounds = jnp.insert(group_ends(sizes, self.sizes[ROWS]), 0, 0, -1)
+        bounds = lax.dynamic_slice_in_dim(bounds, first_group, local[GROUPS] + 1, -1)
+        return jnp.clip(bounds - first_row, 0, local[ROWS])
 
     def run(self, layout: Layout, *shards: jax.Array) -> jax.Array:
         (a, b, sizes), has_rows = shards, self.how.form is not Form.TN
         bounds = self._own_bounds(layout, sizes)
         # A kernel's first group starts at its first row.
-        if is_shifted := bool(layout.work[_GROUPS]):
+        if is_shifted := bool(layout.work[GROUPS]):
             a, b = _rolled(a, -bounds[..., 0]), b if has_rows else _rolled(b, -bounds[..., 0])
         total = self.bind(a, b, jnp.diff(bounds), product=self.how)
         if is_shifted and has_rows:
