@@ -8,15 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jax_nuvec.api.arguments import as_array, in_int32, require_function
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.api.widening import trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like, widened
+from jax_nuvec.epilogue.replay import replay, replicated
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
-from jax_nuvec.ops.base.precision import Precision, resolve_precision
-from jax_nuvec.ops.base.settings import Options, current_options
+from jax_nuvec.ops.base.precision import resolve_precision
+from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.experts.layer import Layer, Operands
 from jax_nuvec.ops.experts.primitive import apply_experts
 from jax_nuvec.ops.sharding.tokens import by_tokens
@@ -59,6 +61,8 @@ def _check_shapes(arrays: dict[str, jax.Array]) -> None:
             f" {indices.shape}"
         )
     e, d, h = w_up.shape
+    if jax.export.is_symbolic_dim(e):
+        raise ValueError(f"{_NAME}: the number of experts cannot be symbolic; got {w_up.shape}")
     shapes = {"w_gate": (e, d, h), "w_down": (e, h, d), "weights": indices.shape}
     for name, shape in (shapes | {"b_gate": (e, h), "b_up": (e, h), "b_down": (e, d)}).items():
         if name in arrays and arrays[name].shape != shape:
@@ -68,40 +72,42 @@ def _check_shapes(arrays: dict[str, jax.Array]) -> None:
             )
 
 
+def _traced_on_a_row(hidden: Callable[..., Any], arrays: Mapping[str, jax.Array]) -> ClosedJaxpr:
+    """On the caller's mesh, since what it closes over cannot be read on another."""
+    (x,), width = vary_like([arrays["x"]], *arrays.values()), arrays["w_up"].shape[2]
+    rows, wide = [replicated(x, (width,), x.dtype)] * (1 + ("w_gate" in arrays)), widened(x.dtype)
+    traced, _, like = trace_widely(hidden, [], rows, wide, wide)
+    if like.shape != (width,):
+        raise ValueError(
+            f"{_NAME}: the activation must keep a row's shape {(width,)}; got {like.shape}"
+        )
+    return traced
+
+
 def _on_device(
-    hidden: Callable[..., Any],
-    precision: Precision,
-    options: Options,
-    of_tokens: Sequence[jax.Array],
-    shared: Mapping[str, jax.Array],
-    notes: Sequence[str],
+    layer: Layer, of_tokens: Sequence[jax.Array], shared: Mapping[str, Any], notes: Sequence[str]
 ) -> jax.Array:
-    x, indices, weights = of_tokens
-    count, experts, width = math.prod(x.shape[:-1]), *shared["w_up"].shape[::2]
+    x, indices, weights = vary_like(of_tokens, *jax.tree.leaves(shared))
+    count, (experts, _, width) = math.prod(x.shape[:-1]), shared["w_up"].shape
     if isinstance(indices.size, int) and indices.size > LARGEST_NARROW_INDEX:
         raise ValueError(
             f"{_NAME}: a device may have {LARGEST_NARROW_INDEX:,} indices; got {indices.size:,}"
         )
-    x, *_ = vary_like([x], indices, weights, *shared.values())
-    row = jax.typeof(x).update(shape=(width,), weak_type=False)
-    rows, wide = [row] * (1 + ("w_gate" in shared)), widened(x.dtype)
-    traced, _, like = trace_widely(hidden, [], rows, wide, wide)
-    if like.shape != row.shape:
-        raise ValueError(
-            f"{_NAME}: the activation must keep a row's shape {row.shape}; got {like.shape}"
-        )
     if 0 in (indices.size, experts):
         return jnp.zeros_like(x)
+    wide, activation, constants = widened(x.dtype), layer.activation, shared["constants"]
+    if not jax.sharding.get_abstract_mesh().empty:
+        rows = [replicated(x, (width,), wide)] * len(activation.invars)
+        traced = jax.make_jaxpr(functools.partial(replay, activation, vary_like(constants, x)))(
+            *rows
+        )
+        activation, constants = traced.jaxpr, traced.consts
     flat = (
         y.reshape(count, y.shape[-1]) for y in (x, weights.astype(wide), in_int32(indices, experts))
     )
-    given: dict[str, Any] = {
-        **dict.fromkeys(Operands._fields),
-        **shared,
-        "constants": list(traced.consts),
-    }
+    given = {**dict.fromkeys(Operands._fields), **shared, "constants": list(constants)}
     given["x"], given["weights"], indices = flat
-    layer = Layer(traced.jaxpr, precision, options.noting(*notes))
+    layer = Layer(activation, layer.precision, layer.options.noting(*notes))
     return apply_experts(layer, Operands(**given), indices).reshape(x.shape)
 
 
@@ -152,6 +158,7 @@ def experts(
     precision = resolve_precision(None, *(y.dtype for y in factors.values()))
     dtype: np.dtype = jnp.result_type(*factors.values())
     arrays |= {name: y.astype(dtype) for name, y in factors.items()}
+    traced = _traced_on_a_row(hidden, arrays)
     of_tokens = [arrays.pop(name) for name in ("x", "indices", "weights")]
-    run = functools.partial(_on_device, hidden, precision, current_options())
-    return by_tokens(run, of_tokens, arrays)
+    run = functools.partial(_on_device, Layer(traced.jaxpr, precision, current_options()))
+    return by_tokens(run, of_tokens, {**arrays, "constants": list(traced.consts)})

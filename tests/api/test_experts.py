@@ -165,6 +165,7 @@ def test_an_activation_without_a_kernel_runs_in_xla_unless_strict(rng):
         ({"indices": like(5, dtype="int32")}, ValueError, "x and indices must have shapes"),
         ({"weights": like(5, 3)}, ValueError, r"weights must have shape \(5, 2\); got \(5, 3\)"),
         ({"w_down": like(3, 8, 16)}, ValueError, r"w_down must have shape \(3, 16, 8\)"),
+        ({"w_up": like(*jax.export.symbolic_shape("e, 8, 16"))}, ValueError, "cannot be symbolic"),
         ({"biases": (None, None)}, TypeError, r"biases must be \(b_gate, b_up, b_down\)"),
         ({"biases": (None, None, jnp.ones(8))}, ValueError, r"b_down must have shape \(3, 8\)"),
         ({"w_gate": None, "biases": (jnp.ones((3, 16)), None, None)}, ValueError, "without w_gate"),

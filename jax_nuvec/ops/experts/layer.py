@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from jax_nuvec.epilogue.evaluation import vary_like, widened
+from jax_nuvec.epilogue.replay import evaluate_jaxpr
 from jax_nuvec.gemm.problem import Rest
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.precision import Precision
@@ -23,7 +24,7 @@ from jax_nuvec.ops.experts.products import SummedProducts, WeightGradients
 from jax_nuvec.ops.experts.routing import Routing
 from jax_nuvec.ops.gather_sum.primitive import gather_sum
 from jax_nuvec.ops.ragged.fused import Fused, multiply_traced
-from jax_nuvec.ops.ragged.groups import ALIGNED_WIDTH, Grouping, PerGroup, expanded
+from jax_nuvec.ops.ragged.groups import ALIGNED_WIDTH, Grouping, PerGroup, expanded, search
 from jax_nuvec.ops.ragged.primitive import multiply
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct
 
@@ -60,7 +61,7 @@ class Layer:
 
     def activate(self, constants: Sequence[jax.Array], *preactivations: jax.Array) -> jax.Array:
         def of_row(*row: jax.Array) -> jax.Array:
-            return jax.core.eval_jaxpr(self.activation, constants, *row)[0]
+            return evaluate_jaxpr(self.activation, constants, *row)[0]
 
         return jax.vmap(of_row)(*preactivations)
 
@@ -75,7 +76,7 @@ class Layer:
     ) -> list[jax.Array]:
         """`epilogue` takes the accumulators, and the pytree of operands with a row for each row."""
         a, w = factors[:2]
-        rows, wide = len(a if grouping.tokens is None else grouping.tokens), widened(a.dtype)
+        rows, wide = (a if grouping.tokens is None else grouping.tokens).shape[0], widened(a.dtype)
         given, structure = jax.tree.flatten(operands, lambda x: isinstance(x, PerGroup))
         per_group = {i: x.values for i, x in enumerate(given) if isinstance(x, PerGroup)}
         for i, values in per_group.items():
@@ -128,9 +129,7 @@ def _of_last_bias(
     (of_bias,) = product.bind(cotangent, share, *routing.gathering.operands)
     dense = Product(_BY_EACH_ROW, layer.precision, wide, None, layer.options)
     by_expert = multiply_dense(dense, cotangent, given.b_down)
-    experts = jnp.searchsorted(
-        routing.sizes.cumsum(), routing.rows, "right", method="scan_unrolled"
-    )
+    experts = search(routing.sizes.cumsum(), routing.rows, "right")
     chosen = jnp.take_along_axis(by_expert, experts, 1, mode="clip")
     return of_bias[..., 0], jnp.where(routing.rows >= 0, chosen, 0)
 
@@ -185,7 +184,7 @@ def backward(
             gradients.bind(given.x, *inner.values(), *routing.gathering.operands),
             strict=True,
         )
-    (ones,) = vary_like([jnp.ones((len(activated), ALIGNED_WIDTH), dtype)], activated)
+    (ones,) = vary_like([jnp.ones((activated.shape[0], ALIGNED_WIDTH), dtype)], activated)
     for (_, b), slope in zip(given.inner, slopes, strict=True):
         summing = RaggedProduct(Form.TN, layer.precision, wide, layer.options)
         found[b] = multiply(summing, ones, slope, routing.sizes)[:, 0]

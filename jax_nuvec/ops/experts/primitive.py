@@ -12,7 +12,7 @@ from jax_nuvec.epilogue.evaluation import jvp_of, vary_like
 from jax_nuvec.jaxprs.pruning import call_pruned
 from jax_nuvec.ops.base.lowering import InlinedLowering
 from jax_nuvec.ops.base.primitive import define
-from jax_nuvec.ops.dot.derivative import Derivative
+from jax_nuvec.ops.dot.derivative import Derivative, transpose_of
 from jax_nuvec.ops.experts.layer import Layer, Operands, backward, forward
 from jax_nuvec.ops.experts.routing import Routing, route
 
@@ -27,7 +27,7 @@ class Experts(Layer):
         return self.structure.unflatten(leaves[: self.structure.num_leaves])
 
     def routing(self, operands: Sequence[jax.Array]) -> Routing:
-        return route(operands[-1], len(self.named(operands).w_up))
+        return route(operands[-1], self.named(operands).w_up.shape[0])
 
     def __str__(self) -> str:
         return str(self.precision)
@@ -100,5 +100,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, experts: Experts) -
     return result, derivative.bind(*primals[:-1], *routing, *saved, *moving.values())[0]
 
 
+def _transpose(cotangent: Any, *operands: Any, experts: Experts) -> list[Any]:
+    """Derivatives never need it, but `jax.linear_transpose` does."""
+    return transpose_of(lambda *x: [_definition(*x, experts=experts)], [cotangent], operands)
+
+
 experts_p = define("nuvec_experts", _Lowering, _batch)
 ad.primitive_jvps[experts_p] = _jvp
+ad.primitive_transposes[experts_p] = _transpose

@@ -8,18 +8,20 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.epilogue.evaluation import vary_like
-from jax_nuvec.ops.ragged.groups import Grouping
+from jax_nuvec.ops.ragged.groups import Grouping, search
 
 
 class Routing(NamedTuple):
     """Each choice has a row. An expert's rows are neighbours, in the order of their tokens."""
 
     sizes: jax.Array
+    """How many rows each expert has."""
     tokens: jax.Array
+    """Each row's token, as a column, or -1 past the last expert's rows."""
     rows: jax.Array
-    """These three are a `Grouping`'s."""
+    """Each choice's row, as tokens × choices, or -1 if it names no expert."""
     choices: jax.Array
-    """Of each row, counted through all the tokens."""
+    """Each row's choice, as an index into the flattened tokens × choices."""
 
     @property
     def gathering(self) -> Grouping:
@@ -43,7 +45,7 @@ def route(indices: jax.Array, experts: int) -> Routing:
         [keys, *(lax.iota(np.int32, n) for n in (keys.size, experts + 1))]
     )
     keys, choices = lax.sort_key_val(keys, places)
-    sizes = jnp.diff(jnp.searchsorted(keys, bounds, method="scan_unrolled")).astype(np.int32)
+    sizes = jnp.diff(search(keys, bounds, "left")).astype(np.int32)
     tokens = jnp.where(keys < experts, choices // indices.shape[1], -1)
     rows = places.at[choices].set(places, unique_indices=True, mode="promise_in_bounds")
     rows = jnp.where(indices < 0, -1, rows.reshape(indices.shape))

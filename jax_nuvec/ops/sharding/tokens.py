@@ -7,8 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
+from jax_nuvec.epilogue.evaluation import vary_like
+from jax_nuvec.ops.sharding.sharded_call import ShardedCall, mapped_axes
+
 OnDevice = Callable[..., jax.Array]
-"""Takes a device's tokens, the arrays that all devices share, and notes for `explain`."""
+"""Takes a device's tokens, a pytree of arrays that all share, and notes for `explain`."""
 
 
 def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
@@ -17,23 +20,23 @@ def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
 
 
 def _dividing(mesh: AbstractMesh, count: Any) -> tuple[Any, ...]:
-    """The automatic axes, in order, that leave equal shares."""
+    """The automatic axes, in order, that leave equal shares and that no `vmap` has taken."""
     axes: tuple[Any, ...] = ()
-    for axis in mesh.auto_axes:
+    for axis in (x for x in mesh.auto_axes if x not in mapped_axes()):
         if isinstance(count, int) and count % math.prod(mesh.shape[x] for x in (*axes, axis)) == 0:
             axes += (axis,)
     return axes
 
 
 def by_tokens(
-    run: OnDevice, of_tokens: Sequence[jax.Array], shared: Mapping[str, jax.Array]
+    run: OnDevice, of_tokens: Sequence[jax.Array], shared: Mapping[str, Any]
 ) -> jax.Array:
     """All but the last axis of `of_tokens` count tokens. The result is like the first of them.
 
     Explicit axes divide them as they do the first. Where all are automatic, nothing says which
     divide them, so all do.
     """
-    x, mesh = of_tokens[0], _mesh_of([*of_tokens, *shared.values()])
+    x, mesh = of_tokens[0], _mesh_of([*of_tokens, *jax.tree.leaves(shared)])
     axes = set(mesh.axis_names) - set(mesh.manual_axes)
     if all(mesh.shape[axis] == 1 for axis in axes) and not mesh.explicit_axes:
         return run(of_tokens, shared, ())
@@ -47,15 +50,18 @@ def by_tokens(
     notes = ["one device's tokens, with every expert"]
 
     @jax.jit
-    def on_mesh(of_tokens: Sequence[jax.Array], shared: Mapping[str, jax.Array]) -> jax.Array:
+    def on_mesh(of_tokens: Sequence[jax.Array], shared: Mapping[str, Any]) -> jax.Array:
         if mesh.explicit_axes:
             of_tokens, shared = jax.reshard(of_tokens, spec), jax.reshard(shared, jax.P())
-        result = jax.shard_map(
-            lambda *shards: run(*shards, notes),
-            in_specs=(spec, jax.P()),
-            out_specs=spec,
-            axis_names=axes,
-        )(of_tokens, shared)
+        leaves, structure = jax.tree.flatten((of_tokens, shared))
+        operands = vary_like(leaves)
+        (result,) = ShardedCall(
+            lambda *shards: [run(*jax.tree.unflatten(structure, shards), notes)],
+            mesh,
+            in_specs=[spec if i < len(of_tokens) else jax.P() for i in range(len(leaves))],
+            out_specs=[spec],
+            out_types=[jax.typeof(operands[0])],
+        ).bind(*operands)
         return jax.reshard(result, own) if mesh.explicit_axes else result.reshape(x.shape)
 
     with jax.sharding.use_abstract_mesh(mesh):

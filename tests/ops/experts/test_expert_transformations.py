@@ -10,7 +10,7 @@ import pytest
 from checks import assert_like_float64, bf16, f32, like
 from expert_layers import dense_loop, draw_layer, step_of
 from jax import lax
-from meshes import compile_and_watch, place, traffic
+from meshes import compile_and_watch, cpu_mesh, place, traffic
 
 import jax_nuvec as nv
 
@@ -144,6 +144,89 @@ def test_sharded_experts_in_shard_map(rng, explicit_mesh):
         assert_like_float64(
             jax.device_get(actual), _grad(_applied(dense_loop)), learned, indices, terms=64
         )
+
+
+def _assert_on_mesh(mesh, ours, other, *arguments, specs):
+    """The gradients, with each argument placed by its spec."""
+    placed = [place(mesh, x, *spec) for x, spec in zip(arguments, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        actual = jax.jit(ours)(*placed)
+    assert_like_float64(actual, other, *arguments, terms=64)
+
+
+def _small(rng, tokens):
+    """A function of the layer, and then of `x`, `w_up`, the indices and the activation."""
+    learned, indices = draw_layer(rng, tokens, 8, 8, 2, 1, f32, gate=False)
+
+    def apply(layer, x, w, indices, activation=jnp.sin):
+        return layer(x, None, w, w, indices, x[..., :1], activation=activation)
+
+    return apply, (learned["x"], learned["w_up"], indices)
+
+
+def _gradients(fn, argnums=(0, 1)):
+    return jax.grad(lambda *x: jnp.square(fn(*x)).sum(), argnums)
+
+
+def test_an_activation_may_close_over_an_array_on_a_mesh(rng, mesh):
+    (apply, arguments), slopes = _small(rng, 4), np.linspace(-1, 2, 8, dtype=f32)
+
+    def closing(layer, x, w, indices, slopes):
+        return apply(layer, x, w, indices, lambda y: jax.nn.softplus(slopes * y))
+
+    ours, other = (
+        _gradients(functools.partial(closing, f), (0, 3)) for f in (nv.experts, dense_loop)
+    )
+    _assert_on_mesh(mesh, ours, other, *arguments, slopes, specs=["x", "", "x", "y"])
+
+
+def test_a_gradient_through_a_partly_manual_shard_map(rng):
+    apply, arguments = _small(rng, 4)
+    ours, other = (functools.partial(apply, f) for f in (nv.experts, dense_loop))
+    rows = jax.P("x")
+    ours = jax.shard_map(ours, in_specs=(rows, jax.P(), rows), out_specs=rows, axis_names={"x"})
+    mesh = cpu_mesh(jax.sharding.AxisType.Auto)
+    _assert_on_mesh(mesh, _gradients(ours), _gradients(other), *arguments, specs=["x", "", "x"])
+
+
+def test_vmap_over_a_sharded_batch(rng, mesh):
+    apply, arguments = _small(rng, (2, 2))
+    ours, other = (functools.partial(apply, f) for f in (nv.experts, dense_loop))
+    name = None if mesh.explicit_axes else "x"
+    ours, other = jax.vmap(ours, (0, None, 0), spmd_axis_name=name), jax.vmap(other, (0, None, 0))
+    _assert_on_mesh(mesh, _gradients(ours), _gradients(other), *arguments, specs=["xy", "", "xy"])
+
+
+def test_linear_transpose_in_the_last_weight(rng):
+    learned, indices = draw_layer(rng, 4, 8, 8, 2, 2, f32)
+
+    def transposed(layer, learned):
+        apply = lambda w: layer(indices=indices, **learned | {"w_down": w})  # noqa: E731
+        if layer is dense_loop:
+            return jax.vjp(apply, learned["w_down"])[1](learned["x"])
+        return jax.linear_transpose(apply, learned["w_down"])(learned["x"])
+
+    ours, other = (functools.partial(transposed, f) for f in (nv.experts, dense_loop))
+    assert_like_float64(jax.jit(ours)(learned), other, learned, terms=64)
+
+
+def test_symbolic_shapes_run_through_lax(rng, real_cpu):
+    learned, indices = draw_layer(rng, 6, 8, 8, 3, 2, f32, biases="d")
+    (tokens,) = jax.export.symbolic_shape("tokens")
+    of_tokens = {"x": like(tokens, 8), "weights": like(tokens, 2)}
+    types = learned | of_tokens, like(tokens, 2, dtype="int32")
+    exported = jax.export.export(jax.jit(_grad(_applied(nv.experts))))(*types)
+    other = _grad(_applied(dense_loop))
+    assert_like_float64(exported.call(learned, indices), other, learned, indices, terms=64)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_explain_shows_what_narrow_experts_cost():
+    narrow = LARGE | dict.fromkeys(("w_gate", "w_up"), like(EXPERTS, WIDTH, 32, dtype=bf16))
+    narrow["w_down"] = like(EXPERTS, 32, WIDTH, dtype=bf16)
+    copy, product = nv.explain(step_of(nv.experts))(narrow, INDICES, LARGE["x"])[3:5]
+    assert copy.notes == ("a copy of the rows, in order",)
+    assert any(note.startswith("XLA applies the epilogue") for note in product.notes)
 
 
 @pytest.mark.usefixtures("hopper")
