@@ -20,9 +20,11 @@ from jax_nuvec.ops.base.primitive import types_of
 from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.fp8 import scales
 from jax_nuvec.ops.fp8.base import refuse_derivative, shaped_like
+from jax_nuvec.ops.fp8.dense import multiply_in_fp8
+from jax_nuvec.ops.fp8.layer import Arguments
 from jax_nuvec.ops.fp8.quantize.primitive import quantize_copies
 from jax_nuvec.ops.fp8.quantize.reference import Quantization
-from jax_nuvec.ops.fp8.recipes import multiply_in_fp8, recipe_named
+from jax_nuvec.ops.fp8.recipes import recipe_named
 from jax_nuvec.ops.fp8.scaled.primitive import multiply_scaled, with_rank
 from jax_nuvec.ops.fp8.scaled.reference import ScaledProduct
 from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
@@ -40,11 +42,9 @@ def _contract(
     precision: lax.PrecisionLike,
 ) -> jax.Array:
     read.result_dtype(function, like.dtype)
-    options = current_options()
-    if precision is not None:
-        options = options.noting("precision is not honoured")
+    options = read.noting_precision(current_options(), precision)
     roles = recipe_named(function, "recipe", recipe, options)
-    return multiply_in_fp8(x, w, contraction, roles, like, options)
+    return multiply_in_fp8(Arguments(x, [w]), contraction, roles, [like], options)[0]
 
 
 @cached()

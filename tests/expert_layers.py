@@ -9,6 +9,8 @@ from checks import F32_SUM, assert_close, bf16, f32, normal, widened
 
 import jax_nuvec as nv
 
+_COARSEST = {"tensor": jnp.float8_e5m2, "row": jnp.float8_e4m3fn, "block": jnp.float8_e4m3fn}
+
 
 def clamped_glu(gate, up):
     """As in gpt-oss, with a limit that these values reach."""
@@ -87,17 +89,20 @@ def _in_float64(**keywords):
     return both
 
 
-def assert_step_is_right(rng, learned, indices, *, run=jax.jit, **keywords):
+def assert_step_is_right(rng, learned, indices, *, run=jax.jit, fp8=None, **keywords):
     cotangent = normal(rng, learned["x"].shape, learned["x"].dtype)
-    actual = run(step_of(nv.experts, **keywords))(learned, indices, cotangent)
+    actual = run(step_of(nv.experts, fp8=fp8, **keywords))(learned, indices, cotangent)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         exact = _in_float64(**keywords)(jax.tree.map(widened, learned), indices, widened(cotangent))
     # A term passes through up to four roundings, which add at random.
-    tolerance = 4 * F32_SUM + 2 * float(jnp.finfo(cotangent.dtype).eps)
+    tolerance = 4 * F32_SUM + 2 * float(jnp.finfo(_COARSEST.get(fp8, cotangent.dtype)).eps)
 
     def compare(actual, given, expected, size):
         assert actual.dtype == given.dtype
         assert_close(actual, expected, abs(expected) + size, tolerance)
+        if fp8:
+            error = np.linalg.norm(widened(actual) - expected)
+            assert error <= 0.4 * tolerance * np.linalg.norm(expected)
 
     jax.tree.map(compare, actual, (cotangent, learned), *jax.device_get(exact))
     return actual

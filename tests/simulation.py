@@ -25,6 +25,7 @@ from jax_nuvec.ops.base.precision import FP8_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.cross_entropy import label_terms, lax_steps, rescale
 from jax_nuvec.ops.cross_entropy.chunks import Rescaling
 from jax_nuvec.ops.dot import lowering
+from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
 from jax_nuvec.ops.fp8.quantize import reference as quantize_reference
@@ -237,6 +238,8 @@ def run_correction(device, operands):
 
 def run_quantize(plan, device, operands, dtype):
     x, *maxima = operands
+    if plan.gathers:
+        x = x.at[:, maxima.pop()].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     assert plan.granularity.spans_k or not maxima
     assert x.shape == (plan.matrices, plan.rows, plan.columns)
     how = quantize_reference.Quantization(
@@ -247,6 +250,7 @@ def run_quantize(plan, device, operands, dtype):
     for i, transposed in enumerate(plan.copies):
         values, scales = results[2 * i : 2 * i + 2]
         scales = scales.mT if plan.granularity is Granularity.STRIP else scales
+        values = padded(values, plan.values_shape(transposed)[-1])
         results[2 * i] = values.reshape(plan.values_shape(transposed))
         results[2 * i + 1] = scales.reshape(plan.scales_shape(transposed))
     return results

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ from jax.typing import ArrayLike
 
 from jax_nuvec.api.arguments import as_array, in_int32, require_function
 from jax_nuvec.api.eager.caching import cached
+from jax_nuvec.api.fp8_arguments import recipe_for
 from jax_nuvec.api.widening import trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like, widened
 from jax_nuvec.epilogue.replay import replay, replicated
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
 from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import current_options
+from jax_nuvec.ops.experts.in_fp8 import Fp8Layer
 from jax_nuvec.ops.experts.layer import Layer, Operands
 from jax_nuvec.ops.experts.primitive import apply_experts
 from jax_nuvec.ops.sharding.tokens import by_tokens
@@ -107,8 +110,9 @@ def _on_device(
     )
     given = {**dict.fromkeys(Operands._fields), **shared, "constants": list(constants)}
     given["x"], given["weights"], indices = flat
-    layer = Layer(activation, layer.precision, layer.options.noting(*notes))
-    return apply_experts(layer, Operands(**given), indices).reshape(x.shape)
+    layer = replace(layer, activation=activation, options=layer.options.noting(*notes))
+    apply = layer if isinstance(layer, Fp8Layer) else functools.partial(apply_experts, layer)
+    return apply(Operands(**given), indices).reshape(x.shape)
 
 
 @cached()
@@ -123,6 +127,7 @@ def experts(
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
     glu: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
     biases: Sequence[ArrayLike | None] | None = None,
+    fp8: str | None = None,
 ) -> jax.Array:
     """A layer of experts, from the choices of a router.
 
@@ -139,6 +144,7 @@ def experts(
       activation: an element-wise function.
       glu: `glu(gate, up)` replaces `activation(gate) * up`.
       biases: those after the three products, of shapes [E, H], [E, H] and [E, D], each or None.
+      fp8: a recipe of `fp8.matmul`, for every product, forward and backward.
     """
     named = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
     arrays = _arrays(named | {"indices": indices, "weights": weights}, biases)
@@ -160,5 +166,7 @@ def experts(
     arrays |= {name: y.astype(dtype) for name, y in factors.items()}
     traced = _traced_on_a_row(hidden, arrays)
     of_tokens = [arrays.pop(name) for name in ("x", "indices", "weights")]
-    run = functools.partial(_on_device, Layer(traced.jaxpr, precision, current_options()))
+    how = traced.jaxpr, precision, current_options()
+    layer = Layer(*how) if fp8 is None else Fp8Layer(*how, recipe_for(_NAME, fp8, factors, dtype))
+    run = functools.partial(_on_device, layer)
     return by_tokens(run, of_tokens, {**arrays, "constants": list(traced.consts)})

@@ -1,6 +1,7 @@
 """Reads the arguments of the FP8 functions."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jax.typing import DTypeLike
 from jax_nuvec.api.arguments import as_array
 from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.gemm.backends.cublaslt import Granularity, Shape
-from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.base.settings import Options, current_options
+from jax_nuvec.ops.fp8.recipes import Recipe, recipe_named
 from jax_nuvec.ops.fp8.scales import FORMATS
 
 _PRODUCT = "fp8.scaled_matmul"
@@ -37,6 +39,19 @@ def result_dtype(function: str, given: DTypeLike) -> np.dtype:
     if (read := dtype(function, "preferred_element_type", given)) not in FLOATS:
         raise TypeError(f"{function}: preferred_element_type must be {_FLOAT_NAMES}; got {read}")
     return read
+
+
+def recipe_for(function: str, name: Any, factors: Mapping[str, Any], result: np.dtype) -> Recipe:
+    """For a function that is given `fp8`."""
+    recipe = recipe_named(function, "fp8", name, current_options())
+    for argument, x in factors.items():
+        floats(function, f"with fp8, {argument}", x)
+    result_dtype(function, result)
+    return recipe
+
+
+def noting_precision(options: Options, precision: Any) -> Options:
+    return options if precision is None else options.noting("precision is not honoured")
 
 
 def stored_dtype(function: str, name: str, given: DTypeLike) -> np.dtype:

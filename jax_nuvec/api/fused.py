@@ -22,6 +22,7 @@ from jax_nuvec.api.arguments import (
     require_function,
 )
 from jax_nuvec.api.eager.caching import cached
+from jax_nuvec.api.fp8_arguments import noting_precision, recipe_for
 from jax_nuvec.api.groups import Request, fuse_groups
 from jax_nuvec.api.widening import Operand, as_operand, trace_widely
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
@@ -29,6 +30,7 @@ from jax_nuvec.epilogue.translation import FLOATS, Translation, Untranslatable
 from jax_nuvec.ops.base.precision import accumulator_dtype
 from jax_nuvec.ops.dot.primitive import multiply, shard_like_result
 from jax_nuvec.ops.dot.reference import Product
+from jax_nuvec.ops.fp8.dense import Fp8Product
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -145,17 +147,17 @@ def gemm(
 
 
 def _fuse(
-    function: str,
+    request: Request,
     product: Product,
     factors: Sequence[jax.Array],
     epilogue: Callable[..., Any],
     operands: Sequence[Operand],
-    dtype: DTypeLike | None,
 ) -> jax.Array:
     """`factors` are `a` and one or two weights, each of which gives the epilogue an accumulator.
 
-    Without a `dtype`, the result has the one that it would have unfused.
+    Without a `preferred_element_type`, the result has the one that it would have unfused.
     """
+    function, dtype = request.function, request.preferred_element_type
     rank = len(product.contraction.result)
     placed = {
         i: shard_like_result(x, product.out_sharding, rank)
@@ -163,8 +165,12 @@ def _fuse(
         if not isinstance(x, int)
     }
     a, *weights = vary_like(factors, *placed.values())
-    bare = product.bare(accumulator_dtype(*(x.dtype for x in factors)))
     unfused_types = jax.make_jaxpr(lambda: [multiply(product, a, b) for b in weights])().out_avals
+    if request.fp8 is not None:
+        recipe = recipe_for(function, request.fp8, {"x": a, "w": weights[0]}, product.dtype)
+        options = noting_precision(product.options, request.precision)
+        product = Fp8Product.of(replace(product, options=options), recipe)
+    bare = product.bare(accumulator_dtype(*(x.dtype for x in factors)))
     traced, arrays, result = trace_widely(
         lambda *arguments: as_array(function, "the epilogue's result", epilogue(*arguments)),
         [placed.get(i, x) for i, x in enumerate(operands)],
@@ -201,6 +207,7 @@ def fused_matmul(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
     group_sizes: ArrayLike | None = None,
+    fp8: str | None = None,
 ) -> jax.Array:
     """`epilogue(matmul(a, b), *operands)` in one kernel, for an element-wise JAX function.
 
@@ -210,15 +217,17 @@ def fused_matmul(
 
     With `group_sizes` the product is `ragged_dot`'s, and rows past the last group are zero. An
     operand of shape [G, 1, N] then has a row for each group.
+
+    `fp8` names a recipe of `fp8.matmul`, for the product and both of its gradients.
     """
     name, dtype = "fused_matmul", preferred_element_type
+    how = Request(name, precision, dtype, out_sharding, fp8)
     require_function(name, "epilogue", epilogue)
     arrays = [as_operand(name, f"operands[{i}]", x) for i, x in enumerate(operands)]
     if group_sizes is not None:
-        how = Request(name, precision, dtype, out_sharding)
         return fuse_groups(how, {"a": a, "b": b}, group_sizes, epilogue, arrays)
     product, a, b = prepare_matmul(name, a, b, precision, dtype, out_sharding)
-    return _fuse(name, product, [a, b], epilogue, arrays, dtype)
+    return _fuse(how, product, [a, b], epilogue, arrays)
 
 
 @cached()
@@ -232,12 +241,14 @@ def linear(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
     group_sizes: ArrayLike | None = None,
+    fp8: str | None = None,
 ) -> jax.Array:
     """`activation(matmul(x, w) + bias)`, as `fused_matmul` computes it. `w` is [K, N].
 
     With `group_sizes`, `w` is [G, K, N], and the bias is [N] or [G, N].
     """
     name, dtype = "linear", preferred_element_type
+    how = Request(name, precision, dtype, out_sharding, fp8)
     if activation is not None:
         require_function(name, "activation", activation)
     biases = [] if bias is None else [as_array(name, "bias", bias)]
@@ -248,12 +259,11 @@ def linear(
         return acc if activation is None else activation(acc)
 
     if group_sizes is not None:
-        how = Request(name, precision, dtype, out_sharding)
         return fuse_groups(how, {"x": x, "w": w}, group_sizes, epilogue, biases, are_biases=True)
     product, x, w = prepare_matmul(name, x, w, precision, dtype, out_sharding, ("x", "w"))
     for given in biases:
         _broadcast_shape(name, "bias", given, product.contraction.result_shape(x.shape, w.shape))
-    return _fuse(name, product, [x, w], epilogue, biases, dtype)
+    return _fuse(how, product, [x, w], epilogue, biases)
 
 
 @cached()
@@ -267,12 +277,14 @@ def gated_linear(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
     group_sizes: ArrayLike | None = None,
+    fp8: str | None = None,
 ) -> jax.Array:
     """`activation(matmul(x, w_gate)) * matmul(x, w_up)`, rounded once.
 
     The weights are [K, N], or [G, K, N] with `group_sizes`.
     """
     name, dtype = "gated_linear", preferred_element_type
+    how = Request(name, precision, dtype, out_sharding, fp8)
     require_function(name, "activation", activation)
     w_gate, w_up = as_array(name, "w_gate", w_gate), as_array(name, "w_up", w_up)
     if w_gate.shape != w_up.shape:
@@ -285,11 +297,8 @@ def gated_linear(
         return activation(gate) * up
 
     if group_sizes is not None:
-        how, factors = (
-            Request(name, precision, dtype, out_sharding),
-            {"x": x, "w_up": w_up, "w_gate": w_gate},
-        )
+        factors = {"x": x, "w_up": w_up, "w_gate": w_gate}
         return fuse_groups(how, factors, group_sizes, epilogue, [])
     product, x, w_up = prepare_matmul(name, x, w_up, precision, dtype, out_sharding, ("x", "w_up"))
     w_gate = lax.reshape(w_gate, w_up.shape).astype(w_up.dtype)
-    return _fuse(name, product, [x, w_up, w_gate], epilogue, [], dtype)
+    return _fuse(how, product, [x, w_up, w_gate], epilogue, [])

@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nuvec.api.arguments import Sharding, as_array, as_named_sharding
+from jax_nuvec.api.fp8_arguments import noting_precision, recipe_for
 from jax_nuvec.api.widening import Operand, trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like
 from jax_nuvec.epilogue.replay import replay, replicated
@@ -19,6 +20,7 @@ from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.gemm.problem import Rest
 from jax_nuvec.ops.base.precision import accumulator_dtype, resolve_precision
 from jax_nuvec.ops.base.settings import current_options
+from jax_nuvec.ops.fp8.ragged import Fp8Fused
 from jax_nuvec.ops.ragged.fused import Fused, multiply_traced
 from jax_nuvec.ops.ragged.groups import EXPANDS, Grouping, expanded
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts
@@ -30,6 +32,7 @@ class Request(NamedTuple):
     precision: lax.PrecisionLike
     preferred_element_type: DTypeLike | None
     out_sharding: Sharding
+    fp8: str | None = None
 
 
 def prepare_groups(
@@ -123,9 +126,12 @@ def fuse_groups(
     given = [
         x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in zip(given, types, strict=True)
     ]
-    fused = Fused.like(
-        replace(product, dtype=result.dtype), rest=Rest.ZERO, unfused_dtype=like.dtype
-    )
+    kind: Any = Fused.like
+    if request.fp8 is not None:
+        recipe = recipe_for(function, request.fp8, factors, like.dtype)
+        kind = functools.partial(Fp8Fused.like, recipe=recipe)
+        product = replace(product, options=noting_precision(product.options, request.precision))
+    fused = kind(replace(product, dtype=result.dtype), rest=Rest.ZERO, unfused_dtype=like.dtype)
 
     def run(sizes: jax.Array, *values: jax.Array) -> jax.Array:
         sizes, *values = vary_like([as_row_counts(sizes, shape[1]), *values])  # type: ignore[assignment]

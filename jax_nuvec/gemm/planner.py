@@ -22,7 +22,8 @@ from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import split_along_k, usual_workspace_limit
 from jax_nuvec.runtime.device import Device
 
-# The parts of a split K are multiples of this deep, and of the tile's depth.
+# The parts of a split K are multiples of this deep, and of the tile's depth. A ragged K is split on
+# the device, by PART_GRANULE in kernels/scheduler/matrix.cuh.
 _PART_GRANULE = 64
 _LONG_SHOT = 1.5
 
@@ -55,7 +56,7 @@ def _may_swap(problem: Problem) -> bool:
 
 def _may_split(problem: Problem) -> bool:
     """The parts of a ragged K take the one batch axis that may follow the groups."""
-    if problem.gate or problem.second:
+    if problem.gate or problem.second or (problem.groups and problem.a.scales):
         return False
     return not problem.groups or (problem.is_ragged_in_k and len(problem.batch) == 1)
 

@@ -209,7 +209,10 @@ class Groups(NamedTuple):
     """M or K is cut into groups, which the first batch axis counts. There is at most one more."""
 
     axis: str
-    """Either "m", where each group has its own `b`, or "k", where it has its own result."""
+    """Either "m", where each group has its own `b`, or "k", where it has its own result.
+
+    With FP8 operands, each group of a K must be whole blocks of SCALE_BLOCK.
+    """
     stride: int
     """Of the sizes, along the second batch axis."""
     buffer: int = -1

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive, primitives
 
 from jax_nuvec.ops.dot.primitive import product_p
+from jax_nuvec.ops.fp8.fused.primitive import fused_scaled_p
 from jax_nuvec.ops.fp8.scaled.primitive import dimension_numbers, scaled_product_p
 from jax_nuvec.ops.ragged.compound import compound_p
 from jax_nuvec.ops.ragged.primitive import ragged_product_p
@@ -42,6 +43,12 @@ def checkpoint_policy(policy: Callable[..., Any]) -> Callable[..., Any]:
         if primitive in (ragged_product_p, compound_p):
             namesake, lax_params = _in_lax(params["product"].form)
             return policy(namesake, *operands[:3], **lax_params)
+        if primitive is fused_scaled_p:
+            factors = operands[0], operands[2]
+            if not params["product"].ragged:
+                return adapted(scaled_product_p, *factors, **params)
+            namesake, lax_params = _in_lax(Form.NT if params["product"].ragged == "m" else Form.TN)
+            return policy(namesake, *factors, operands[-1], **lax_params)
         if primitive not in (product_p, scaled_product_p):
             return policy(primitive, *operands, **params)
         product = params["product"]

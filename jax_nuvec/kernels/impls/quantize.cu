@@ -11,7 +11,8 @@ struct Copy {
   MEMBERS_OF(Copy);
 };
 
-// A copy's rows are whole 16-byte pieces.
+// A copy's rows are whole 16-byte pieces, so the transposed one's are padded to `pitch` with zeros.
+// If it GATHERS, `indices` has each row's place in x, or -1 for a row of zeros.
 #include "generated/arguments.cuh"
 
 constexpr int TILE = 128, PATCH = 8, PATCHES = TILE / PATCH;
@@ -79,7 +80,7 @@ inline u32 patch_column() { return threadIdx.x % PATCHES * PATCH; }
 
 struct Patch {
   Bits<16> pieces[PATCH][PIECES] = {};
-  // Of the first element in x, and how many rows are inside the matrix.
+  // Of the first element in the straight copy, and how many rows are inside the matrix.
   i64 offset;
   int rows;
 
@@ -89,12 +90,15 @@ struct Patch {
     offset = (tile.matrix * args.rows + row) * args.columns + column;
     rows = column < args.columns ? min(args.rows - row, i64(PATCH)) : 0;
 #pragma unroll
-    for (int i = 0; i < PATCH; ++i)
+    for (int i = 0; i < PATCH; ++i) {
+      const i64 index = GATHERS && i < rows ? args.indices[row + i] : 0;
+      const Element* const from =
+          args.x + (GATHERS ? index * args.columns + column : offset + i * args.columns);
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece)
-        if (i < rows)
-          pieces[i][piece] =
-              reinterpret_cast<const Bits<16>*>(args.x + offset + i * args.columns)[piece];
+        if (i < rows && index >= 0)
+          pieces[i][piece] = reinterpret_cast<const Bits<16>*>(from)[piece];
+    }
   }
 
   u32 word(int row, int index) const { return pieces[row][index / 4].at[index % 4]; }
@@ -199,7 +203,7 @@ inline void store_transposed(const Arguments& args, const Tile& tile, Staged& st
     const u32 staged_row = first + threadIdx.x / ROW_PIECES;
     const i64 column = i64(tile.column) * TILE + staged_row;
     char* const to =
-        args.transposed.values + (tile.matrix * args.columns + column) * args.rows + row;
+        args.transposed.values + (tile.matrix * args.columns + column) * args.pitch + row;
     if (row < args.rows && column < args.columns)
       *reinterpret_cast<Bits<16>*>(to) = staged_piece(staged, staged_row, piece);
   }

@@ -132,15 +132,18 @@ struct Producer {
   PipelineState pipeline;
 
   // With a ragged K, the maps count from the first row of a group, and give zeros before it. So the
-  // steps end with the group, and the first one is the short one.
+  // steps end with the group, and the first one is the short one. K-major operands cannot be cut
+  // so, and their groups are whole steps.
+  static constexpr bool COUNTS_FROM_GROUP = RAGGED_K && !A_K_MAJOR;
+
   static u32 first_k(const Tile& tile, const Range& steps) {
-    return RAGGED_K ? tile.batch.rows.count - steps.count * TILE_K : steps.first * TILE_K;
+    return COUNTS_FROM_GROUP ? tile.batch.rows.count - steps.count * TILE_K : steps.first * TILE_K;
   }
 
   template <class T>
   static tma::Corner corner_of(const Matrix<T>& matrix, const Tile& tile) {
     tma::Corner corner = tma::corner_of(matrix, tile.batch);
-    if constexpr (RAGGED_K) corner.at[2] = tile.batch.rows.first;
+    if constexpr (COUNTS_FROM_GROUP) corner.at[2] = tile.batch.rows.first;
     return corner;
   }
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_nuvec.epilogue.evaluation import of_chosen
 from jax_nuvec.jaxprs.eager import checking_only_results, define_eager_call, sending_constants
 from jax_nuvec.ops.base.lowering import Lowering
 
@@ -18,6 +20,18 @@ Rule = Callable[..., Any]
 def types_of(function: Rule, *operands: Any, **params: Any) -> list[Any]:
     """Unlike `jax.eval_shape`'s, they carry shardings and varying axes."""
     return jax.make_jaxpr(functools.partial(function, **params))(*operands).out_avals
+
+
+def one_by_one(function: Rule, operands: Sequence[Any], axes: Sequence[Any]) -> Any:
+    """A batching rule that runs one index after another, for a function with a list of results."""
+    moved = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    mapped = [i for i, axis in enumerate(axes) if axis is not None]
+    of_mapped = of_chosen(function, moved, mapped)
+    results = lax.map(lambda x: of_mapped(*x), [moved[i] for i in mapped])
+    return results, [0] * len(results)
 
 
 def define(

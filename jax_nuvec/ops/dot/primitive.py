@@ -31,8 +31,9 @@ def shard_like_result(x: jax.Array, sharding: NamedSharding | None, rank: int) -
     return jax.reshard(x, sharding.update(spec=[None if n == 1 else axis for axis, n in axes]))
 
 
+@functools.singledispatch
 def all_outputs(product: Product, *operands: jax.Array) -> list[jax.Array]:
-    """First makes the operands agree in dtype, rank and varying axes."""
+    """First makes the operands agree in dtype, rank and varying axes. FP8 registers its own."""
     a, (b, *gates), inputs = product.named(operands)
     a, b = in_product_dtypes(a, b, product.dtype)
     rank = len(product.contraction.result)

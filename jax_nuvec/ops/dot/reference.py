@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 NO_EPILOGUE = (Epilogue(),)
 # The accumulators of b and of the gate, as they are.
-_PREACTIVATIONS = Epilogue((Argument(0),)), Epilogue((Argument(1),))
+PREACTIVATIONS = Epilogue((Argument(0),)), Epilogue((Argument(1),))
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -87,7 +87,7 @@ class Product:
     @property
     def saved(self) -> tuple[Epilogue, ...]:
         """The outputs after the first, if they are the pre-activations."""
-        return self.outputs[1:] if self.outputs[1:] == _PREACTIVATIONS[: 1 + self.has_gate] else ()
+        return self.outputs[1:] if self.outputs[1:] == PREACTIVATIONS[: 1 + self.has_gate] else ()
 
     @property
     def is_forked(self) -> bool:
@@ -131,7 +131,7 @@ class Product:
         return replace(self, has_gate=True, needs_preactivations=True)
 
     def saving_preactivations(self) -> Self:
-        saved = _PREACTIVATIONS if self.has_gate else _PREACTIVATIONS[:1]
+        saved = PREACTIVATIONS if self.has_gate else PREACTIVATIONS[:1]
         return replace(self, outputs=(self.epilogue, *saved), needs_preactivations=True)
 
     def plain(self, outputs: tuple[Epilogue, ...] = NO_EPILOGUE) -> Self:

@@ -65,6 +65,14 @@ class Layer:
 
         return jax.vmap(of_row)(*preactivations)
 
+    def product(self, bare: RaggedProduct, **fields: Any) -> Fused:
+        return Fused.like(bare, **fields)
+
+    def hidden_outputs(
+        self, activated: jax.Array, share: jax.Array, preactivations: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        return [activated * share, *preactivations]
+
     def fused(
         self,
         form: Form,
@@ -86,7 +94,7 @@ class Layer:
             lambda accs, arrays: epilogue(accs, jax.tree.unflatten(structure, arrays))
         )([acc] * (len(factors) - 1), given)
         bare = RaggedProduct(form, self.precision, a.dtype, self.options)
-        product = Fused.like(bare, gathers=grouping.tokens is not None, **fields)
+        product = self.product(bare, gathers=grouping.tokens is not None, **fields)
         return multiply_traced(product, traced, factors, given, per_group, grouping)
 
 
@@ -103,7 +111,9 @@ def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
         share, biases, constants = operands
         pairs = zip(accs, biases, strict=True)
         preactivations = [x if bias is None else x + bias.astype(x.dtype) for x, bias in pairs]
-        return [layer.activate(constants, *preactivations) * share, *preactivations]
+        return layer.hidden_outputs(
+            layer.activate(constants, *preactivations), share, preactivations
+        )
 
     def biased(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
         share, bias = operands

@@ -28,7 +28,7 @@ def applies_to(product: Any) -> bool:
     return is_plain and is_wide_enough and {product.dtype, product.tangent_dtype} <= set(FLOATS)
 
 
-def _biased(bias: int) -> Epilogue:
+def biased(bias: int) -> Epilogue:
     add = Operation(lax.add_p, (0, 1), (), np.dtype(np.float32))
     return Epilogue((Argument(0), Argument(bias), add))
 
@@ -46,7 +46,7 @@ def jvp_at_preactivations(product: Any, primals: Sequence[Any], tangents: Sequen
     # Saved with the pre-activation, a group's bias need not be laid out along its rows.
     bias = bias if bias is not None and bias - count in product.per_group else None
     if bias is not None:
-        saving = replace(saving, outputs=(product.epilogue, _biased(bias), *saving.outputs[2:]))
+        saving = replace(saving, outputs=(product.epilogue, biased(bias), *saving.outputs[2:]))
     result, *saved = saving.bind(*primals)
 
     linear = replace(

@@ -60,6 +60,11 @@ class PerGroup(NamedTuple):
     values: jax.Array
 
 
+def taken(values: jax.Array, indices: jax.Array, otherwise: int) -> jax.Array:
+    """Along the first axis, where an index of -1 gives `otherwise`."""
+    return values.at[indices].get(mode="fill", fill_value=otherwise, wrap_negative_indices=False)
+
+
 def search(ordered: jax.Array, values: jax.Array, side: str) -> jax.Array:
     """`jnp.searchsorted`, which does not take a symbolic length."""
     if not jax.export.is_symbolic_dim(ordered.shape[0]):

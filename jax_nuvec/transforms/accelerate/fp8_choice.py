@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr
 
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT
 from jax_nuvec.jaxprs.rewriting import jaxprs_in
+from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.dot.primitive import product_p
@@ -15,6 +16,7 @@ from jax_nuvec.ops.fp8.recipes import Recipe, recipe_named
 from jax_nuvec.ops.ragged import compound
 from jax_nuvec.ops.ragged import lowering as ragged_lowering
 from jax_nuvec.ops.ragged.primitive import ragged_product_p
+from jax_nuvec.ops.ragged.reference import Form
 from jax_nuvec.runtime.device import TARGETS, attached_device
 from jax_nuvec.transforms import lax_products
 from jax_nuvec.transforms.accelerate.rules import Rules
@@ -50,7 +52,18 @@ def _record_of(eqn: Any) -> Record:
     return _OUR_PRODUCTS[eqn.primitive]([x.aval for x in eqn.invars], eqn.params["product"])
 
 
-def _why_not_by_default(rules: Rules, record: Record) -> str | None:
+def _contiguous_sizes(dot: Any, record: Record) -> list[Any]:
+    """Those of M, N and K that hold a last axis. The rows of a batch seldom do."""
+    if lax_products.is_ragged(dot):
+        return [record.n, record.m if lax_products.ragged_form(dot) is Form.TN else record.k]
+    ranks = [x.aval.ndim for x in dot.invars]
+    labels = Contraction.from_dimension_numbers(ranks[0], ranks[1], dot.params["dimension_numbers"])
+    lasts = {side[-1] for side in labels if side}
+    sides = (labels.a_only, record.m), (labels.b_only, record.n), (labels.summed, record.k)
+    return [size for side, size in sides if not lasts.isdisjoint(side)]
+
+
+def _why_not_by_default(rules: Rules, dot: Any, record: Record) -> str | None:
     """A named recipe treats M, N and K alike, so a layer's gradients go where the layer does."""
     sizes = record.m, record.n, record.k
     if rules.differentiates and record.phase is None:
@@ -59,8 +72,12 @@ def _why_not_by_default(rules: Rules, record: Record) -> str | None:
         return "it has batch axes"
     if not all(isinstance(x, int) and x >= _SMALLEST_SIZE for x in sizes):
         return f"M, N or K is under {_SMALLEST_SIZE}"
-    if any(x and x % ALIGNMENT for x in sizes):
-        return f"M, N or K is no multiple of {ALIGNMENT}"
+    if any(x % ALIGNMENT for x in _contiguous_sizes(dot, record)):
+        return f"M, N or K is no multiple of {ALIGNMENT}, and holds an array's last axis"
+    if lax_products.is_ragged(dot):
+        rows, groups = dot.invars[0].aval.shape[0], dot.invars[2].aval.size
+        if rows < _SMALLEST_SIZE * groups:
+            return f"its groups have under {_SMALLEST_SIZE} rows on average"
     return None
 
 
@@ -74,8 +91,8 @@ def _states_precision(rules: Rules, eqn: Any) -> bool:
 
 
 def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
-    if eqn.primitive in (ragged_product_p, compound.compound_p) or lax_products.is_ragged(eqn):
-        return "ragged products have no FP8 form"
+    if eqn.primitive in (ragged_product_p, compound.compound_p):
+        return "it is a ragged product of jax_nuvec's own, which linear(fp8=...) would replace"
     if is_our_product(eqn) and eqn.params["product"].is_optional:
         return "an inner accelerate has taken it"
     if is_our_product(eqn):
@@ -87,12 +104,14 @@ def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
     return lax_products.why_left(eqn)
 
 
-def _why_no_hardware(rules: Rules, name: str) -> str | None:
+def _why_no_hardware(rules: Rules, dot: Any, name: str) -> str | None:
     """On such a GPU the recipe would have FP8's error, and cost more than the product as it is."""
     target = rules.options.target
     if (device := TARGETS[target] if target else attached_device()) is None:
         return None
     has = device.capabilities
+    if lax_products.is_ragged(dot) and not has.has_wgmma:
+        return f"no FP8 kernel has ragged groups on the {device.name}"
     if has.has_fp8_row_and_block_scales if name == "block" else has.has_fp8:
         return None
     return f"no FP8 kernel has the {name!r} recipe on the {device.name}"
@@ -104,12 +123,15 @@ def choose_recipe(rules: Rules, eqn: Any) -> tuple[Recipe | None, list[str]]:
         return None, []
     record = rules.site.of(eqn).placed(_record_of(eqn))
     if callable(rules.fp8):
-        argument, name, excuse = "what fp8 returns", rules.fp8(record), None
+        argument, name = "what fp8 returns", rules.fp8(record)
     else:
-        argument, name, excuse = "fp8", rules.fp8, _why_not_by_default(rules, record)
+        argument, name = "fp8", rules.fp8
     if name is None:
         return None, []
     recipe = recipe_named("accelerate", argument, name, rules.options)
-    if reason := _why_not_possible(rules, eqn) or excuse or _why_no_hardware(rules, name):
+    reason = _why_not_possible(rules, eqn)
+    if not (reason or callable(rules.fp8)):
+        reason = _why_not_by_default(rules, eqn, record)
+    if reason := reason or _why_no_hardware(rules, eqn, name):
         return None, [f"not FP8, since {reason}"]
     return recipe, []

@@ -1,18 +1,23 @@
 """Chooses how the operands of one jaxpr's FP8 products are quantised."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend.core import Var
 
 from jax_nuvec.epilogue.translation import FLOATS
 from jax_nuvec.ops.base.contraction import Labels
-from jax_nuvec.ops.fp8.recipes import Recipe, Role, has_k_first
+from jax_nuvec.ops.fp8.dense import has_k_first
+from jax_nuvec.ops.fp8.recipes import Recipe, Role
+from jax_nuvec.ops.ragged.reference import Form
+from jax_nuvec.transforms.accelerate.fusion import regions
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph
-from jax_nuvec.transforms.accelerate.fusion.region import Region, bare_region
+from jax_nuvec.transforms.accelerate.fusion.region import Region, bare_region, starts_a_region
 from jax_nuvec.transforms.accelerate.rules import Rules
+from jax_nuvec.transforms.lax_products import is_lax_product, is_ragged, ragged_form
 
 _StandIns = Mapping[Var, tuple[Var, Labels]]
 """For an operand, the array to read in its place, and which of its axes each of that array's is."""
@@ -74,15 +79,45 @@ def _originals(graph: Graph, in_fp8: Mapping[int, Recipe], results: Sequence[Any
     }
 
 
-def _reading(stand_ins: _StandIns, region: Region) -> Region:
+def _reading(stand_ins: _StandIns, region: Region) -> Region | None:
+    """None if the two weights would then lie differently."""
+
     def read(atom: Any, labels: Labels) -> tuple[Any, Labels]:
         if not isinstance(atom, Var) or atom not in stand_ins:
             return atom, labels
         array, axes = stand_ins[atom]
         return array, tuple(labels[axis] for axis in axes)
 
-    (x, a), (w, b) = map(read, region.operands, region.contraction[:2])
-    return region._replace(operands=(x, w), contraction=region.contraction._replace(a=a, b=b))
+    a, b = region.contraction[:2]
+    arrays, (a, *of_weights) = zip(*map(read, region.operands, (a, b, b)), strict=True)
+    if len(set(of_weights)) > 1 or len({x.aval.dtype for x in arrays[1:]}) > 1:
+        return None
+    contraction = region.contraction._replace(a=a, b=of_weights[0])
+    return region._replace(operands=arrays, contraction=contraction)
+
+
+class Fp8Products(NamedTuple):
+    recipes: Mapping[int, Recipe]
+    """By the products' places among the equations."""
+    stand_ins: _StandIns
+
+    def regions(self, graph: Graph, index: int, *, may_merge: bool) -> Iterator[Region]:
+        """Largest first. Only products that are quantised alike may merge."""
+        fused = (x for x in regions(graph, index, may_merge=may_merge) if x.epilogue)
+        bare = [bare_region(graph, index)] if starts_a_region(graph, index) else []
+        for region in itertools.chain(fused, bare):
+            dots = [i for i in region.members if is_lax_product(graph.eqns[i])]
+            are_alike = all(self.recipes.get(i) == self.recipes[index] for i in dots)
+            if are_alike and (reading := _reading(self.stand_ins, region)):
+                yield reading
+
+
+def _for_groups(rules: Rules, dot: Any, recipe: Recipe) -> Recipe:
+    """A weight's gradient is of the rows and then the cotangent, and x's starts with that."""
+    is_backward = rules.site.of(dot).phase == "backward"
+    if ragged_form(dot) is Form.TN:
+        return recipe._replace(w=recipe.cotangent if is_backward else recipe.x)
+    return recipe._replace(x=recipe.cotangent) if is_backward else recipe
 
 
 def fp8_products(
@@ -91,36 +126,36 @@ def fp8_products(
     recipes: Mapping[int, Recipe],
     taken: Sequence[int],
     results: Sequence[Any],
-) -> dict[int, tuple[Region, Recipe]]:
-    """By their places among the equations. `taken` has the other products too."""
-    if not recipes:
-        return {}
+) -> Fp8Products:
+    """`taken` has the other products too."""
+    dense = {i: x for i, x in recipes.items() if not is_ragged(graph.eqns[i])}
+    chosen = {i: _for_groups(rules, graph.eqns[i], recipes[i]) for i in recipes.keys() - dense}
+    if not dense:
+        return Fp8Products(chosen, {})
     # XLA converts a scanned weight as it copies the slice, which is then half as large.
-    originals = {} if rules.is_in_loop else _originals(graph, recipes, results)
+    originals = {} if rules.is_in_loop else _originals(graph, dense, results)
     stand_ins = {**_transposed_results(graph, taken), **originals}
-    chosen: dict[int, tuple[Region, Recipe]] = {}
+    keys: dict[int, list[tuple[Any, Role]]] = {}
     transposes: dict[tuple[Any, Role], set[bool]] = collections.defaultdict(set)
 
-    def keys(region: Region, recipe: Recipe) -> list[tuple[Any, Role]]:
-        names = (x if isinstance(x, Var) else None for x in region.operands)
-        return list(zip(names, recipe, strict=False))
-
-    for index, recipe in recipes.items():
+    for index, recipe in dense.items():
         region = _reading(stand_ins, bare_region(graph, index))
+        assert region
+        names = [x if isinstance(x, Var) else None for x in region.operands]
         if rules.site.of(graph.eqns[index]).phase == "backward":
             # JAX puts the cotangent first. The other operand is quantised as it was on the way out.
-            is_weight = keys(region, recipe)[1] in transposes
+            is_weight = (names[1], recipe.w) in transposes
             recipe = recipe._replace(x=recipe.cotangent, w=recipe.w if is_weight else recipe.x)
-        for key, labels in zip(keys(region, recipe), region.contraction, strict=False):
+        chosen[index], keys[index] = recipe, list(zip(names, recipe, strict=False))
+        for key, labels in zip(keys[index], region.contraction, strict=False):
             transposes[key].add(has_k_first(labels, region.contraction))
-        chosen[index] = region, recipe
 
-    for index, (region, recipe) in chosen.items():
+    for index in dense:
         x, w = (
             key[1]._replace(
                 makes_both_copies=len(transposes[key]) > 1, gradient_dtype=atom.aval.dtype
             )
-            for key, atom in zip(keys(region, recipe), graph.eqns[index].invars, strict=True)
+            for key, atom in zip(keys[index], graph.eqns[index].invars, strict=True)
         )
-        chosen[index] = region, recipe._replace(x=x, w=w)
-    return chosen
+        chosen[index] = chosen[index]._replace(x=x, w=w)
+    return Fp8Products(chosen, stand_ins)

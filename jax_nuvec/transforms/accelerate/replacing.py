@@ -20,7 +20,9 @@ from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.cross_entropy.primitive import loss_p, total_p
 from jax_nuvec.ops.dot.reference import Product
 from jax_nuvec.ops.experts.primitive import experts_p
-from jax_nuvec.ops.fp8.recipes import Recipe, multiply_in_fp8
+from jax_nuvec.ops.fp8.dense import Fp8Product
+from jax_nuvec.ops.fp8.ragged import Fp8Fused, multiply_groups_in_fp8
+from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.primitive import multiply_groups
 from jax_nuvec.ops.ragged.reference import RaggedProduct
@@ -30,7 +32,7 @@ from jax_nuvec.transforms.accelerate.fusion import regions
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph
 from jax_nuvec.transforms.accelerate.fusion.region import Region
 from jax_nuvec.transforms.accelerate.fusion.tracing import run_region
-from jax_nuvec.transforms.accelerate.quantizing import fp8_products
+from jax_nuvec.transforms.accelerate.quantizing import Fp8Products, fp8_products
 from jax_nuvec.transforms.accelerate.rules import Rules
 from jax_nuvec.transforms.checkpointing import named_for_saving, needs_name
 from jax_nuvec.transforms.lax_products import (
@@ -42,7 +44,10 @@ from jax_nuvec.transforms.lax_products import (
 )
 
 _NO_SUCH_TYPE = "no product of ours has its type"
-_WITHOUT_FP8 = {loss_p: "the loss", total_p: "the loss", experts_p: "a layer of experts"}
+_WITHOUT_FP8 = {
+    **dict.fromkeys([loss_p, total_p], "the loss has no FP8 form"),
+    experts_p: "it is a call of experts, which takes fp8 itself",
+}
 _COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.conj_p
 
 
@@ -72,13 +77,21 @@ def _precision_of(dot: JaxprEqn) -> Precision:
 
 
 def _replacement(
-    options: Options, jaxpr: Jaxpr, graph: Graph, region: Region, symmetry: Symmetry | None
+    options: Options,
+    jaxpr: Jaxpr,
+    graph: Graph,
+    region: Region,
+    symmetry: Symmetry | None,
+    recipe: Recipe | None = None,
 ) -> list[JaxprEqn]:
     """Raises `Untranslatable` if no product has the region's meaning and type."""
     dot, acc = graph.eqns[region.members[0]], region.acc
     result = region.results[0].aval
     form = ragged_form(dot) if region.is_ragged else None
     kind: Any = functools.partial(Fused, form=form) if form else Product
+    if recipe:
+        in_fp8: Any = functools.partial(Fp8Fused, form=form) if form else Fp8Product
+        kind = functools.partial(in_fp8, recipe=recipe)
     product = kind(
         region.contraction,
         _precision_of(dot),
@@ -94,21 +107,16 @@ def _replacement(
     return _equations_of(fused, region.reads(graph), region.defines, dot)
 
 
-def _fp8_replacement(
-    options: Options, graph: Graph, region: Region, recipe: Recipe
-) -> list[JaxprEqn]:
-    def product(x: jax.Array, w: jax.Array) -> jax.Array:
-        return multiply_in_fp8(x, w, region.contraction, recipe, region.acc.aval, options)
-
-    return _equations_of(product, region.operands, [region.acc], graph.eqns[region.members[0]])
-
-
-def _stand_in_for_ragged(options: Options, graph: Graph, index: int) -> dict[int, list[JaxprEqn]]:
+def _stand_in_for_ragged(
+    options: Options, graph: Graph, index: int, recipe: Recipe | None = None
+) -> dict[int, list[JaxprEqn]]:
     dot = graph.eqns[index]
     (result,), form = dot.outvars, ragged_form(dot)
     assert form is not None
     product = RaggedProduct(form, _precision_of(dot), result.aval.dtype, options)
     multiply = functools.partial(multiply_groups, product, result.aval)
+    if recipe:
+        multiply = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
     eqns = _equations_of(multiply, dot.invars, [result], dot)
     graph.take([index], dot.invars, ())
     return {index: eqns}
@@ -134,6 +142,21 @@ def _take(
                 return _stand_in_for_ragged(options, graph, index)
         reason = _NO_SUCH_TYPE
     return {index: mark_as_left(dot, reason, options)}
+
+
+def _take_in_fp8(
+    rules: Rules, jaxpr: Jaxpr, graph: Graph, index: int, products: Fp8Products
+) -> dict[int, list[JaxprEqn]]:
+    """As `_take`, but with nothing if no FP8 product has its type."""
+    recipe = products.recipes[index]
+    for region in products.regions(graph, index, may_merge=rules.may_merge):
+        with contextlib.suppress(Untranslatable):
+            eqns = _replacement(rules.options, jaxpr, graph, region, None, recipe)
+            return _stand_ins(graph, region, eqns)
+    if is_ragged(graph.eqns[index]):
+        with contextlib.suppress(Untranslatable):
+            return _stand_in_for_ragged(rules.options, graph, index, recipe)
+    return {}
 
 
 def _without_unread(
@@ -189,8 +212,8 @@ def replace_products(
     for index, eqn in enumerate(jaxpr.eqns):
         if is_our_product(eqn) and (notes := choose_recipe(rules, eqn)[1]):
             stand_ins[index] = [_noting(eqn, notes)]
-        elif rules.fp8 is not None and (work := _WITHOUT_FP8.get(eqn.primitive)):
-            stand_ins[index] = [_noting(eqn, [f"not FP8, since {work} has no FP8 form"])]
+        elif rules.fp8 is not None and (why := _WITHOUT_FP8.get(eqn.primitive)):
+            stand_ins[index] = [_noting(eqn, [f"not FP8, since {why}"])]
         elif eqn.primitive is lax.dot_general_p and labels_of(eqn.invars, from_fp8) == (True, True):
             stand_ins[index] = mark_as_left(eqn, own_fp8.REASON, rules.options)
         elif is_lax_product(eqn):
@@ -203,17 +226,12 @@ def replace_products(
     graph = Graph(jaxpr)
     in_fp8 = fp8_products(rules, graph, recipes, list(options), jaxpr.outvars)
     for index in options:
-        if index in in_fp8:
-            region, recipe = in_fp8[index]
-            try:
-                eqns = _fp8_replacement(rules.options, graph, region, recipe)
-            except Untranslatable:
-                options[index] = rules.options.noting(f"not FP8, since {_NO_SUCH_TYPE}")
-            else:
-                stand_ins |= _stand_ins(graph, region, eqns)
+        if index in recipes and index not in stand_ins:
+            stand_ins |= _take_in_fp8(rules, jaxpr, graph, index, in_fp8)
+            options[index] = rules.options.noting(f"not FP8, since {_NO_SUCH_TYPE}")
         if index not in stand_ins:
             # A product that a gate took in would lose its own FP8 recipe.
-            may_merge = rules.may_merge and not in_fp8
+            may_merge = rules.may_merge and not recipes
             own = rules._replace(options=options[index], may_merge=may_merge)
             stand_ins |= _take(own, jaxpr, graph, index, symmetries.get(index))
     eqns = [new for i, eqn in enumerate(jaxpr.eqns) for new in stand_ins.get(i, [eqn])]

@@ -57,7 +57,7 @@ def _operand_maps(
     panels = width * operand.item_bytes // row_bytes
     box_rows = rows // sharers if panels % sharers else rows
     batch = plan.problem.batch
-    if plan.problem.is_ragged_in_k:
+    if plan.problem.is_ragged_in_k and not operand.is_row_major:
         # The groups' axis, which the operand does not have, picks the row that K counts from.
         batch = operand.columns, *batch[1:]
         strides = operand.column_stride, *operand.batch_strides[1:]

@@ -318,7 +318,8 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     if loop.reads_only_k_major and not is_readable:
         return None
     workspace = choice.method.lay_out(problem, alignment, loop.needs_k_major_b)
-    if problem.is_ragged_in_k and (workspace.a.is_row_major or workspace.b.is_row_major):
+    is_k_major = workspace.a.is_row_major or workspace.b.is_row_major
+    if problem.is_ragged_in_k and is_k_major and not loop.reads_only_k_major:
         return None
     plan = WgmmaPlan(choice, problem, workspace, device)
     if (problem.gathers or problem.second) and not _loads_in_place(plan):

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from jax_nuvec.gemm.backends.cublaslt import Granularity, blocks_in
-from jax_nuvec.gemm.problem import ceil_div
+from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity, blocks_in
+from jax_nuvec.gemm.problem import ceil_div, round_up
 from jax_nuvec.runtime.arguments import Members, Pointer, Struct
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address, Launch, Program
@@ -31,9 +31,16 @@ class QuantizePlan:
     """More than one only for a tensor's scale."""
     has_maxima: bool = False
     """Whether each copy's largest magnitudes are given, laid out as its scales."""
+    gathers: bool = False
+    """Whether each row's index in x is given instead, for one matrix."""
+
+    @property
+    def pitch(self) -> int:
+        """Of the transposed copy."""
+        return round_up(self.rows, ALIGNMENT)
 
     def values_shape(self, is_transposed: bool) -> tuple[int, int, int]:
-        rows, k = (self.columns, self.rows) if is_transposed else (self.rows, self.columns)
+        rows, k = (self.columns, self.pitch) if is_transposed else (self.rows, self.columns)
         return self.matrices, rows, k
 
     def scales_shape(self, is_transposed: bool) -> tuple[int, int, int]:
@@ -66,7 +73,7 @@ def _clear(start: Address, words: int, device: Device) -> Launch:
 
 def quantize_program(plan: QuantizePlan, device: Device) -> Program:
     granularity, used = plan.granularity, 0
-    operands = 1 + len(plan.copies) if plan.has_maxima else 1
+    operands = 1 + len(plan.copies) if plan.has_maxima else 1 + plan.gathers
     workspace = operands + 2 * len(plan.copies)
     copies: dict[bool, Struct] = {}
     for index, is_transposed in enumerate(plan.copies):
@@ -82,9 +89,11 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
     # Threads of a copy that is not made still read a tensor's maximum.
     members: Members = {
         "x": Pointer("const Element", Address(0)),
+        "indices": Pointer("const int", Address(int(plan.gathers))),
         "straight": copies.get(False) or copies[True],
         "transposed": copies.get(True) or copies[False],
         "rows": plan.rows,
+        "pitch": plan.pitch,
         "columns": plan.columns,
         "matrices_per_scale": plan.matrices_per_scale,
     }
@@ -96,6 +105,7 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
         settings: Settings = {
             "Element": plan.dtype,
             "IS_E5M2": plan.format == "e5m2" and not measures,
+            "GATHERS": plan.gathers,
             "MEASURES": measures,
             "LAUNCHES_DEPENDENTS": measures,
             "SPANS_K": granularity.spans_k,

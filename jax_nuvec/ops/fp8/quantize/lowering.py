@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def _stack_shape(shape: Sequence[int], how: Quantization) -> tuple[int, int, int
     return math.prod(shape[:kept]), math.prod(shape[kept:-1]), shape[-1]
 
 
-def _plan(x: Any, how: Quantization, *, has_maxima: bool) -> QuantizePlan:
+def _plan(x: Any, how: Quantization) -> QuantizePlan:
     matrices, rows, columns = _stack_shape(x.shape, how)
     is_tensor = how.granularity is Granularity.TENSOR
     return QuantizePlan(
@@ -40,10 +41,9 @@ def _plan(x: Any, how: Quantization, *, has_maxima: bool) -> QuantizePlan:
         how.granularity,
         how.copies,
         matrices,
-        round_up(rows, ALIGNMENT) if True in how.copies else rows,
+        rows,
         round_up(columns, ALIGNMENT),
         matrices // math.prod(x.shape[: how.separate_axes]) if is_tensor else 1,
-        has_maxima,
     )
 
 
@@ -65,27 +65,39 @@ class QuantizeLowering(Fp8Lowering[Quantization]):
     accumulates = False
     reference = reference
 
+    @property
+    def x(self) -> Any:
+        """The type of what is quantised."""
+        return self.avals[0]
+
+    def completed(self, plan: QuantizePlan) -> QuantizePlan:
+        """With what the further operands are."""
+        return replace(plan, has_maxima=len(self.operands) > 1)
+
     def record(self, **facts: Any) -> Record:
-        *batch, rows, k = (x := self.avals[0]).shape
+        *batch, rows, k = (x := self.x).shape
         return Record(math.prod(batch), rows, k, None, x.dtype.name, self.how.dtype.name, **facts)
 
     def plan(self) -> Call:
-        how, stack = self.how, _stack_shape(self.avals[0].shape, self.how)
-        plan = _plan(self.avals[0], how, has_maxima=len(self.operands) > 1)
+        how, stack = self.how, _stack_shape(self.x.shape, self.how)
+        plan = self.completed(_plan(self.x, how))
         self.require_workspace(plan.workspace_bytes)
         notes = automatic_mesh.mesh_notes(self.ctx)
-        if stack[1:] != (plan.rows, plan.columns):
+        if stack[2] != plan.columns:
             notes += ("XLA pads x",)
+        notes += ("gathers its rows",) * plan.gathers
         if any(how.copies):
             notes += ("writes the transpose" if all(how.copies) else "writes the transpose too",)
         facts = {"kernel": "quantize", "method": str(how.granularity), "notes": notes}
         record = self.record(workspace_bytes=plan.workspace_bytes, **facts)
 
-        def run(x: jax.Array, *maxima: jax.Array) -> list[jax.Array]:
-            whole = [padded(x.reshape(stack), plan.rows, plan.columns)]
-            for largest, shape in zip(maxima, map(plan.scales_shape, how.copies), strict=False):
-                whole.append(padded(largest.reshape(shape[0], -1), shape[1]))
-            written, results = run_plan(plan, self.device, whole, how.dtype), []
+        def run(x: jax.Array, *others: jax.Array) -> list[jax.Array]:
+            given = list(others)
+            for i, transposed in enumerate(how.copies if plan.has_maxima else ()):
+                count, rows, _ = plan.scales_shape(transposed)
+                given[i] = padded(given[i].reshape(count, -1), rows)
+            whole = padded(x.reshape(stack[0], -1, stack[2]), plan.columns)
+            written, results = run_plan(plan, self.device, [whole, *given], how.dtype), []
             for transposed, values, scale in zip(
                 how.copies, written[::2], written[1::2], strict=True
             ):

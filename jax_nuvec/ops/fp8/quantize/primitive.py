@@ -18,7 +18,10 @@ Stored = tuple[jax.Array, jax.Array]
 
 
 def quantize_copies(x: jax.Array, how: Quantization) -> dict[bool, Stored]:
-    results = quantize_p.bind(x, how=how)
+    return by_copy(quantize_p.bind(x, how=how), how)
+
+
+def by_copy(results: Sequence[jax.Array], how: Quantization) -> dict[bool, Stored]:
     return dict(zip(how.copies, zip(results[::2], results[1::2], strict=True), strict=True))
 
 

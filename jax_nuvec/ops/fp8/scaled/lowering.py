@@ -15,7 +15,6 @@ from jax_nuvec.epilogue.translation import Translation
 from jax_nuvec.gemm.backends.cublaslt import (
     Granularity,
     ScaledPlan,
-    Shape,
     plan_scaled_product,
     why_too_large,
 )
@@ -28,10 +27,11 @@ from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.dot.primitive import multiply
 from jax_nuvec.ops.dot.reference import Product
+from jax_nuvec.ops.fp8 import own_kernel
 from jax_nuvec.ops.fp8.base import Fp8Lowering
-from jax_nuvec.ops.fp8.scaled import own_kernel
 from jax_nuvec.ops.fp8.scaled.reference import (
     ScaledProduct,
+    finished,
     reference,
     scaled_and_finished,
     weighted,
@@ -39,6 +39,7 @@ from jax_nuvec.ops.fp8.scaled.reference import (
 )
 from jax_nuvec.ops.fp8.scaled.sharding import ShardedScaledProduct
 from jax_nuvec.ops.fp8.scales import E5M2, repeated
+from jax_nuvec.ops.fp8.stacks import as_stacks
 from jax_nuvec.ops.sharding import automatic_mesh
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.program import (
@@ -58,30 +59,6 @@ _WORKSPACE_BYTES = (32 << 20) + _WORKSPACE_ALIGNMENT
 _ALIGNED_SCALES = 4
 _STACKS = Contraction((0, 1, 3), (0, 2, 3), (0, 1, 2))
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
-
-
-def _as_stacks(shape: Shape, *operands: jax.Array) -> list[jax.Array]:
-    """Of rank 3, each with one matrix or with all. Axes along which b is shared join a's rows."""
-    a, b, a_scale, b_scale, *addend = operands
-    kept = len(shape) - 2
-    while kept and b.shape[kept - 1] == b_scale.shape[kept - 1] == 1:
-        kept -= 1
-
-    def stacked(x: jax.Array, rows: Shape) -> jax.Array:
-        outer = x.shape[:kept] if math.prod(x.shape[:kept]) == 1 else shape[:kept]
-        whole = jnp.broadcast_to(x, (*outer, *rows, x.shape[-1]))
-        return whole.reshape(math.prod(outer), math.prod(rows), x.shape[-1])
-
-    def as_it_is(x: jax.Array) -> jax.Array:
-        return stacked(x, x.shape[kept:-1])
-
-    def like_a(x: jax.Array) -> jax.Array:
-        if math.prod(shape[kept:-2]) == 1 or math.prod(x.shape[kept:-1]) == 1:
-            return as_it_is(x)
-        return stacked(repeated(x, -2, shape[-2]), shape[kept:-1])
-
-    a = stacked(a, shape[kept:-1])
-    return [a, as_it_is(b), like_a(a_scale), as_it_is(b_scale), *map(like_a, addend)]
 
 
 def _laid_out(
@@ -210,14 +187,14 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         shape = self.avals[-1].shape
 
         def run(*arrays: jax.Array) -> jax.Array:
-            return multiply(*_as_stacks(shape, *arrays)).reshape(shape)
+            return multiply(*as_stacks(shape, *arrays)).reshape(shape)
 
         return self.call(record, run, self.operands)
 
     @functools.cached_property
     def _stacks(self) -> list[Any]:
         *types, result = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.avals)
-        return jax.eval_shape(functools.partial(_as_stacks, result.shape), *types)
+        return jax.eval_shape(functools.partial(as_stacks, result.shape), *types)
 
     @functools.cached_property
     def _cublaslt_plan(self) -> ScaledPlan:
@@ -233,10 +210,6 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
             sizes, a_scale.shape, b_scale.shape, self.device, batch_invariant=is_invariant
         )
 
-    @property
-    def _granularities(self) -> str:
-        return " and ".join(map(str, dict.fromkeys(self._cublaslt_plan.granularities)))
-
     def _by_own_kernel(self) -> Call | None:
         """Where cuBLASLt has no such product, or needs more calls or a pass over the result."""
         (a, b, *_), plan = self._stacks, self._cublaslt_plan
@@ -245,13 +218,23 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         # Under batch_invariant the choice must not depend on M.
         if (is_as_fast and not a.dtype == b.dtype == E5M2) or self.options.batch_invariant:
             return None
-        if not (found := own_kernel.planned(self.how, self.device, *self._stacks)):
+        a_scale, b_scale, *addend = self._stacks[2:]
+        like = jax.ShapeDtypeStruct((plan.matrices, a.shape[1], b.shape[1]), jnp.float32)
+        finish = functools.partial(finished, product=self.how)
+        translation = Translation(jax.make_jaxpr(finish)(like, *addend))
+        outputs, inputs = (translation.epilogue,), jax.eval_shape(translation.inputs, *addend)
+        problem = own_kernel.problem_of([a, a_scale, b, b_scale], inputs, outputs, self.how.dtype)
+        if not (own := own_kernel.plan_for(problem, self.device, self.options)):
             return None
-        (own, multiply), whole = found, self.record()
-        notes = *automatic_mesh.mesh_notes(self.ctx), *own.notes, *self._slow_notes
-        sizes = {name: getattr(whole, name) for name in ("batch", "m", "k", "dtype")}
-        record = replace(own, method=self._granularities, notes=notes, **sizes)
-        return self._call_on_stacks(record, multiply)
+
+        def multiply(*stacks: jax.Array) -> jax.Array:
+            factors = [stacks[i] for i in (0, 2, 1, 3)]
+            return own.run(factors, translation.inputs(*stacks[4:]))[0]
+
+        notes = *automatic_mesh.mesh_notes(self.ctx), *self._slow_notes
+        return self._call_on_stacks(
+            own.record(self.record(notes=notes), outputs, [a, a_scale, b, b_scale]), multiply
+        )
 
     def _by_cublaslt(self) -> Call | None:
         """None if it has no such product on this GPU."""
@@ -270,7 +253,7 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         }
         record = self.record(
             kernel="cublaslt",
-            method=self._granularities,
+            method=" and ".join(map(str, dict.fromkeys(plan.granularities))),
             layout="nt",
             workspace_bytes=_workspace_bytes(self.options),
             epilogue=("add",) if addend and not plan.scales_afterwards else (),

@@ -76,6 +76,12 @@ def _from_bare_halves(
     return traced, [*biases[0], *biases[1], *inputs]
 
 
+def _bind(product: Product, *operands: jax.Array) -> list[jax.Array]:
+    return (
+        product.bind(*operands) if isinstance(product, Fused) else all_outputs(product, *operands)
+    )
+
+
 def run_region(
     like: Jaxpr, graph: Graph, region: Region, product: Product, *reads: jax.Array
 ) -> list[jax.Array]:
@@ -83,7 +89,7 @@ def run_region(
     (a, *weights), arrays = reads[: len(region.operands)], list(reads[len(region.operands) :])
     sizes = [as_row_counts(arrays.pop(), len(a))] if region.is_ragged else []
     if not region.epilogue:
-        return all_outputs(product, a, *weights)
+        return _bind(product, a, *weights, *sizes)
     saves_accs = region.results[1:] == region.accs and not region.halves
     results = region.results[:1] if saves_accs else region.results
     body = _body(like, graph, region.epilogue, [*region.accs, *region.inputs(graph)], results)
@@ -100,10 +106,7 @@ def run_region(
         stacks_pair=region.joined is not None,
     )
     product = product.saving_preactivations() if saves_accs else product
-    operands = a, *weights, *translation.inputs(*arrays), *sizes
-    values = (
-        product.bind(*operands) if isinstance(product, Fused) else all_outputs(product, *operands)
-    )
+    values = _bind(product, a, *weights, *translation.inputs(*arrays), *sizes)
     # Element-wise steps keep a sharding, so the one constraint among them holds for their results.
     steps = *region.epilogue, *(region.halves.before if region.halves else ())
     constraint = next(filter(is_constraint, (graph.eqns[index] for index in steps)), None)

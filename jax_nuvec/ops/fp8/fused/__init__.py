@@ -1,0 +1,1 @@
+"""FP8 products with an epilogue, a gate or groups."""

@@ -1,0 +1,78 @@
+"""Lowers a fused FP8 product to our kernel, or else to plainer products."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jax_nuvec.gemm.problem import Groups
+from jax_nuvec.ops.base.lowering import Call, NoKernel
+from jax_nuvec.ops.base.records import Record
+from jax_nuvec.ops.fp8 import own_kernel
+from jax_nuvec.ops.fp8.base import Fp8Lowering
+from jax_nuvec.ops.fp8.fused.reference import FusedScaled, Operands, reference
+from jax_nuvec.ops.fp8.stacks import as_stacks
+
+ON_A_MESH = "only bare FP8 products are divided over a mesh outside shard_map"
+
+
+def _stacks(product: FusedScaled, shape: Sequence[int], *operands: jax.Array) -> Operands:
+    (a, a_scale, *weights), inputs, sizes = given = product.named(operands)
+    if product.ragged:
+        factors = [x.reshape(-1, *x.shape[-2:]) for x in given.factors]
+        inputs = [x[:, None] if i in product.per_group else x[None] for i, x in enumerate(inputs)]
+        return Operands(factors, inputs, sizes)
+    factors = []
+    for b, b_scale in zip(weights[::2], weights[1::2], strict=True):
+        stacks = as_stacks(tuple(shape), a, b, a_scale, b_scale, *inputs)
+        factors += stacks[1:4:2]
+    return Operands([*stacks[0:4:2], *factors], stacks[4:], ())
+
+
+class FusedLowering(Fp8Lowering[FusedScaled]):
+    work = "FP8 product"
+    reference = reference
+
+    def record(self, **facts: Any) -> Record:
+        (a, _, b, *_), (*batch, m, n) = self.avals, self.avals[-1].shape
+        dtype = " and ".join(dict.fromkeys([a.dtype.name, b.dtype.name]))
+        count = 1 if self.how.ragged else math.prod(batch)
+        return Record(count, m, n, a.shape[-1], dtype, self.how.dtype.name, **facts)
+
+    def check_fall_back(self, why: NoKernel) -> None:
+        """Allows it: `in_xla` binds plainer products, and each checks its own fall-back."""
+
+    def elsewhere(self) -> Any:
+        return self.inline(reference)
+
+    def in_xla(self, reason: str) -> Any:
+        has_steps = any(x.primitives for x in self.how.outputs)
+        notes = [f"XLA applies the epilogue, since {reason}"] * has_steps
+        noted = replace(self.how, options=self.options.noting(*notes))
+        return self.inline(lambda *operands, product: reference(*operands, product=noted))
+
+    def plan_on_mesh(self) -> Call:
+        raise NoKernel(ON_A_MESH)
+
+    def plan(self) -> Call:
+        how, shape = self.how, self.avals[-1].shape
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.ctx.avals_in]
+        if how.has_gate and types[2:4] != types[4:6]:
+            raise NoKernel("only one of its weights is mapped")
+        stack = functools.partial(_stacks, how, shape)
+        factors, inputs, sizes = jax.eval_shape(stack, *types)
+        groups = Groups(how.ragged, sizes[0].size, rest=how.rest) if how.ragged else None
+        problem = own_kernel.problem_of(factors, inputs, how.outputs, how.dtype, groups)
+        if not (own := own_kernel.plan_for(problem, self.device, self.options)):
+            raise NoKernel(f"no FP8 kernel of ours runs it on the {self.device.name}")
+        notes = (f"{groups.stride} ragged groups",) if groups else ()
+
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            factors, inputs, sizes = stack(*operands)
+            return [x.reshape(shape) for x in own.run(factors, [*inputs, *sizes])]
+
+        record = own.record(self.record(notes=notes), how.outputs, factors)
+        return self.call(record, run, self.operands)
