@@ -1,6 +1,6 @@
 """What a product does to each accumulator before rounding it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +18,15 @@ def widened(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_narrow else dtype
 
 
+def vary_over(x: jax.Array, axes: Iterable[Any]) -> jax.Array:
+    missing = frozenset(axes) - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+
 def vary_like(arrays: Sequence[jax.Array], *others: jax.Array) -> list[jax.Array]:
     """Inside shard_map, the cast's transpose is what sums a replicated operand's gradient."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in (*arrays, *others)]
-    union = frozenset().union(*varying)
-    return [
-        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
-        for x, axes in zip(arrays, varying, strict=False)
-    ]
+    union = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in (*arrays, *others)))
+    return [vary_over(x, union) for x in arrays]
 
 
 def evaluate(formula: Formula, acc: jax.Array, *inputs: jax.Array) -> jax.Array:

@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import NamedSharding
 
-from jax_nuvec.epilogue.evaluation import cotangents_of, tangent_of, vary_like
+from jax_nuvec.epilogue.evaluation import cotangents_of, tangent_of, vary_like, vary_over
 from jax_nuvec.jaxprs.rewriting import as_call
 
 _PLACEMENTS = "reshard", "sharding_constraint"
@@ -61,8 +60,7 @@ def _step(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     if dropped and name in _PLACEMENTS:
         return operands
     if name == "pvary":
-        missing = set(eqn.params["axes"]) - _varying(jax.typeof(operands[0]))
-        return [lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") for x in operands]
+        return [vary_over(x, eqn.params["axes"]) for x in operands]
     if name == "custom_jvp_call":
         return _Rule(eqn, body).with_jvp()(*operands)
     if name == "custom_vjp_call":

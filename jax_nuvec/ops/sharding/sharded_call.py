@@ -11,20 +11,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import core as private_core
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
-from jax_nuvec.epilogue.evaluation import of_chosen, tangent_of
+from jax_nuvec.epilogue.evaluation import of_chosen, tangent_of, vary_over
 from jax_nuvec.jaxprs.eager import define_eager_call
 from jax_nuvec.jaxprs.pruning import call_pruned
 
 
-def mapped_axes() -> frozenset[Any]:
-    """The mesh axes that enclosing `vmap`s divide their batches over. JAX has no public name."""
-    axes = private_core.get_axis_env()
-    return axes.explicit_mesh_axis_names | axes.spmd_axis_names
+def mapped_axes(mesh: AbstractMesh) -> set[Any]:
+    """The free axes that enclosing `vmap`s divide their batches over.
+
+    JAX shows them only in a `shard_map`: it leaves the explicit ones out of its default axes, and
+    a value that `vmap` broadcasts there varies over every `spmd_axis_name`.
+    """
+    found: set[Any] = set()
+
+    def probe() -> None:
+        broadcast = jax.vmap(lambda: jnp.zeros(()), axis_size=1)()
+        found.update(jax.typeof(broadcast).manual_axis_type.varying)
+        found.update(set(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        jax.make_jaxpr(jax.shard_map(probe, in_specs=(), out_specs=None))()
+    return found - set(mesh.manual_axes)
 
 
 def _axes_in(specs: Sequence[jax.P]) -> set[Any]:
@@ -53,7 +64,7 @@ class ShardedCall:
             )(*operands)
 
     def bind(self, *operands: jax.Array) -> list[jax.Array]:
-        if self.mesh.manual_axes or mapped_axes() - _axes_in(self.in_specs):
+        if self.mesh.manual_axes or mapped_axes(self.mesh) - _axes_in(self.in_specs):
             return sharded_call_p.bind(*operands, call=self)
         return self(*operands)
 
@@ -100,9 +111,15 @@ def _batch(
     if all(axis is None for axis in axes):
         return sharded_call_p.bind(*operands, call=call), [None] * len(call.out_specs)
     explicit = axis_data.explicit_mesh_axis
+    entry = explicit or axis_data.spmd_name
+
+    def function(*shards: jax.Array) -> list[jax.Array]:
+        # Or a transposed function would sum each example's gradients over the batch's devices.
+        own = (vary_over(x, _axes_in([jax.P(entry)])) for x in shards)
+        return jax.vmap(call.function, tuple(None if axis is None else 0 for axis in axes))(*own)
 
     def spec_of(spec: jax.P) -> jax.P:
-        return jax.P(explicit or axis_data.spmd_name, *spec.partitions)
+        return jax.P(entry, *spec.partitions)
 
     def type_of(aval: Any) -> Any:
         sharding = aval.sharding.update(spec=jax.P(explicit, *aval.sharding.spec.partitions))
@@ -110,7 +127,7 @@ def _batch(
 
     pairs = zip(call.in_specs, axes, strict=True)
     mapped = ShardedCall(
-        jax.vmap(call.function, tuple(None if axis is None else 0 for axis in axes)),
+        function,
         call.mesh,
         in_specs=[spec if axis is None else spec_of(spec) for spec, axis in pairs],
         out_specs=list(map(spec_of, call.out_specs)),

@@ -22,7 +22,8 @@ def _mesh_of(arrays: Sequence[jax.Array]) -> AbstractMesh:
 def _dividing(mesh: AbstractMesh, count: Any) -> tuple[Any, ...]:
     """The automatic axes, in order, that leave equal shares and that no `vmap` has taken."""
     axes: tuple[Any, ...] = ()
-    for axis in (x for x in mesh.auto_axes if x not in mapped_axes()):
+    taken = mapped_axes(mesh)
+    for axis in (x for x in mesh.auto_axes if x not in taken):
         if isinstance(count, int) and count % math.prod(mesh.shape[x] for x in (*axes, axis)) == 0:
             axes += (axis,)
     return axes

@@ -190,11 +190,17 @@ def test_a_gradient_through_a_partly_manual_shard_map(rng):
 
 
 def test_vmap_over_a_sharded_batch(rng, mesh):
+    """On explicit axes, of a loss. By `spmd_axis_name`, of each example's gradients."""
     apply, arguments = _small(rng, (2, 2))
-    ours, other = (functools.partial(apply, f) for f in (nv.experts, dense_loop))
-    name = None if mesh.explicit_axes else "x"
-    ours, other = jax.vmap(ours, (0, None, 0), spmd_axis_name=name), jax.vmap(other, (0, None, 0))
-    _assert_on_mesh(mesh, _gradients(ours), _gradients(other), *arguments, specs=["xy", "", "xy"])
+
+    def mapped(layer, name=None):
+        fn = functools.partial(apply, layer)
+        if mesh.explicit_axes:
+            return _gradients(jax.vmap(fn, (0, None, 0)))
+        return jax.vmap(_gradients(fn), (0, None, 0), spmd_axis_name=name)
+
+    ours, other = mapped(nv.experts, "x"), mapped(dense_loop)
+    _assert_on_mesh(mesh, ours, other, *arguments, specs=["xy", "", "xy"])
 
 
 def test_linear_transpose_in_the_last_weight(rng):
