@@ -140,6 +140,19 @@ def test_tiny_features_keep_their_gradient_beside_large_exponentials(rng):
         assert_loss_is_right(x, w, labels, reduction="sum")
 
 
+@both_ways
+@pytest.mark.parametrize(("largest", "weight"), [(100, 1), (39, 1e-27)])
+def test_ordinary_logits_keep_their_gradient_in_a_rescaled_token(rng, largest, weight):
+    """exp(-largest) times the weight underflows, though no probability does."""
+    x, w = np.eye(64, dtype=bf16), (38 - rng.random((64, 256))).astype(bf16)
+    w[:, 0], labels = largest, np.zeros(64, np.int32)
+    weights = np.resize([1, weight], 64).astype(f32)
+    with in_chunks_of(32, x, w):
+        loss = assert_loss_is_right(x, w, labels, weights=weights, reduction="sum")[0]
+    expected = in_float64(x, w, labels, weights=weights, reduction="sum")[0]
+    np.testing.assert_allclose(loss, expected.value, rtol=1e-4)
+
+
 def test_folding_costs_the_gradient_of_w_no_rounding(request, rng):
     """Each class's gradient is nearly all its labels' terms, which rounding x would spoil."""
     if not ON_GPU:

@@ -34,9 +34,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
       const u32 column = first + run * THREADS * RUN;
-      const f32 scale = factor * fast_exp(references[run] - largest);
+      // A reference may lie far below its span's logits, so the whole scale could underflow.
+      const f32 root = fast_exp((references[run] - largest) / 2);
       const Run gradient = round_all<Element, RUN>([&](int i) {
-        const f32 scaled = factor == 0 ? 0 : unpack<Element>(runs[run], i) * scale;
+        const f32 scaled = factor == 0 ? 0 : unpack<Element>(runs[run], i) * root * root * factor;
         return column + i == label ? at_label : scaled;
       });
       store_if<false>(column < classes, args.gradient + row + column, gradient);

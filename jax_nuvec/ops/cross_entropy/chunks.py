@@ -134,8 +134,9 @@ class _Softmax(NamedTuple):
 
 def _softmax(steps: Steps, spans: Spans, class_axes: tuple[Hashable, ...]) -> _Softmax:
     largest = lax.pmax(spans.maxima.max(0), class_axes)
-    factors = jnp.exp(steps.references(spans.maxima) - largest[None])
-    others = steps.sum_over_spans(spans.others * factors)
+    # A reference may lie far below its span's logits, so the whole factor could underflow.
+    roots = jnp.exp((steps.references(spans.maxima) - largest[None]) / 2)
+    others = steps.sum_over_spans(spans.others * roots * roots)
     return _Softmax(largest, *lax.psum((others, spans.picked.sum(0)), class_axes))
 
 
