@@ -1,6 +1,7 @@
 """`ragged_dot` under every transformation, against float64 and lax."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -323,6 +324,17 @@ def test_a_mesh_moves_no_more_than_with_lax(kind, layout, rng):
             assert sum(traffic(hlo).values()) <= sum(plain.values())
     expected = assert_agrees(step, x, w, SIZES, cotangent)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), actual, expected)
+
+
+@pytest.mark.usefixtures("allow_fall_back")
+def test_xla_gets_no_complex_ragged_dot(rng):
+    """Its GPU compiler crashes on one."""
+    x, w = (np.complex64(rng.integers(-9, 9, (*shape, 2)) @ [1, 1j]) for shape in SHAPES)
+    np.testing.assert_array_equal(nv.ragged_dot(x, w, SIZES), by_masks(x, w, SIZES))
+    text = jax.jit(nv.ragged_dot).trace(x, w, SIZES).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if re.search(r"hlo\.(ragged_dot|dot_gen)", line)]
+    assert products
+    assert not any("complex" in line for line in products)
 
 
 @pytest.mark.usefixtures("allow_fall_back")

@@ -1,7 +1,7 @@
 """A ragged product's parameters, and its definition in plain lax."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import jax
@@ -100,6 +100,13 @@ def _one_product(a: jax.Array, b: jax.Array, sizes: jax.Array, product: RaggedPr
     if sizes.size == 0:
         shape = result_shape(product.form, a.shape, b.shape, sizes.shape)
         return jnp.zeros_like(a, product.dtype, shape)
+    if jnp.iscomplexobj(a):
+        # XLA's GPU compiler crashes on a complex ragged dot (JAX 0.11.2).
+        real = replace(product, dtype=a.real.dtype)
+        (rr, ri), (ir, ii) = (
+            [_one_product(x, y, sizes, real) for y in (b.real, b.imag)] for x in (a.real, a.imag)
+        )
+        return lax.complex(rr - ii, ri + ir).astype(product.dtype)
     is_float = a.dtype in FLOATS and product.dtype in FLOATS
     return lax.ragged_dot_general(
         a,
