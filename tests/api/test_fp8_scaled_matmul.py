@@ -155,12 +155,16 @@ def test_random_shapes_of_every_operand(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale_shape", [(2, 1, 1), (2, 1501, 1)], ids=str)
-def test_large_matrices_with_their_own_scales_take_a_call_each(rng, scale_shape):
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_large_matrices_with_their_own_scales(h100, rng, scale_shape, is_invariant):
     (a, b, _, _), _ = draw(rng, (2, 1501, 64), (2, 1501, 64), MODES["tensor"])
     a_scale, b_scale = rng.uniform(1, 2, (2, *scale_shape)).astype(f32)
-    (record,) = nv.explain(nv.fp8.scaled_matmul)(a, b, a_scale, b_scale)
-    assert "2 calls" in record.notes
-    assert_scaled_product(multiply(a, b, a_scale, b_scale), real(a, a_scale), real(b, b_scale))
+    with nv.options(batch_invariant=is_invariant):
+        (record,) = nv.explain(nv.fp8.scaled_matmul)(a, b, a_scale, b_scale)
+        actual = multiply(a, b, a_scale, b_scale)
+    assert record.kernel == ("cublaslt" if is_invariant else "wgmma")
+    assert ("2 calls" in record.notes) == is_invariant
+    assert_scaled_product(actual, real(a, a_scale), real(b, b_scale))
 
 
 @pytest.mark.parametrize(
@@ -193,17 +197,19 @@ def test_empty_operands(m, k):
     np.testing.assert_array_equal(actual, np.full((m, 2), 2))
 
 
-def test_two_e5m2_operands_run_in_our_own_kernel():
+def test_two_e5m2_operands_run_in_our_own_kernel(h100):
     ones = np.ones((32, 32), e5m2)
     np.testing.assert_array_equal(multiply(ones, ones, 1.0, 1.0), np.full((32, 32), 32))
     (record,) = nv.explain(nv.fp8.scaled_matmul)(ones, ones, 1.0, 1.0)
-    assert (record.dtype, record.reason, record.epilogue) == ("bfloat16", None, ("mul",))
+    assert (record.kernel, record.dtype, record.notes) == ("wgmma", "float8_e5m2", ())
 
 
 @pytest.mark.parametrize(
-    ("mode", "dtype", "target"), [("row", e5m2, "sm_90"), ("block", e4m3, "sm_89")], ids=str
+    ("mode", "dtype", "target"),
+    [("row", e5m2, "sm_90"), ("row", e5m2, "sm_89"), ("block", e4m3, "sm_89")],
+    ids=str,
 )
-def test_what_cublaslt_lacks_is_widened(rng, mode, dtype, target):
+def test_what_cublaslt_lacks(rng, mode, dtype, target):
     operands, reals = draw(rng, (5, 200), (2, 131, 200), MODES[mode], (dtype, dtype))
     c, scaled = normal(rng, 131, bf16), jax.jit(functools.partial(nv.fp8.scaled_matmul, alpha=2))
     with nv.options(target=target):

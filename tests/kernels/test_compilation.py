@@ -22,6 +22,7 @@ from jax_nuvec.gemm.problem import Accuracy
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.cross_entropy.folding import FoldingHead
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for
+from jax_nuvec.ops.fp8.own_kernel import OwnPlan
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
 from jax_nuvec.runtime.program import TensorMap
@@ -216,6 +217,16 @@ def test_the_kernels_of_a_loss(target, dtype, features, classes):
     assert not plan.passes_after
     assert_compiles_cleanly(plan, device)
     assert_compiles_cleanly(choose_plan(head.gradient_of_w(4096, dtype, adds=True), device), device)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_a_gate_in_fp8(monkeypatch, recipe):
+    planned = []
+    monkeypatch.setattr(OwnPlan, "record", lambda own, whole, *_: planned.append(own) or whole)
+    nv.explain(functools.partial(nv.gated_linear, fp8=recipe))(*[like(4096, 4096, dtype=bf16)] * 3)
+    (own,) = planned
+    assert_compiles_cleanly(own.plan, own.device)
 
 
 @pytest.mark.parametrize(("axis", "layout", "shared"), [("m", "nn", "a"), ("k", "tn", "ab")])

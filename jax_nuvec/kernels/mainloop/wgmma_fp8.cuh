@@ -25,28 +25,52 @@ struct MainLoop : Unassisted {
   // The lanes share a half's column scales between them, and pass them around.
   static constexpr int HELD = B_SCALE_IS_UNIFORM ? 1 : ceil_div(WGMMA_N, WARP);
 
+  // Where a lane's scales are for one block of K. The offsets keep a step's address arithmetic
+  // short.
+  struct Cursor {
+    const f32 *a, *b[WEIGHTS];
+    u32 rows[2], columns[HALVES * HELD];
+
+    Cursor(const MainLoop& loop, const Window& window, Index block) {
+      const Index top = window.rows.first / A_ROWS_PER_SCALE;
+      const Index left = window.columns.first / B_ROWS_PER_SCALE;
+      a = loop.a_scales.address(window.batch, top, block);
+#pragma unroll
+      for (int i = 0; i < WEIGHTS; ++i) b[i] = loop.b_scales[i].address(window.batch, left, block);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Index row = window.rows.first + window.rows.clamp(accumulator_row(2 * i));
+        rows[i] = (row / A_ROWS_PER_SCALE - top) * loop.a_scales.row_stride;
+      }
+#pragma unroll
+      for (int i = 0; i < HALVES * HELD; ++i) {
+        const int half = i / HELD, weight = half % WEIGHTS;
+        const u32 offset =
+            (half - weight) * WGMMA_N + (B_SCALE_IS_UNIFORM ? 0 : i % HELD * WARP + lane_index());
+        const Index column = window.columns.first + window.columns.clamp(offset);
+        columns[i] = (column / B_ROWS_PER_SCALE - left) * loop.b_scales[weight].row_stride;
+      }
+    }
+
+    void advance(const MainLoop& loop) {
+      a += loop.a_scales.column_stride;
+#pragma unroll
+      for (int i = 0; i < WEIGHTS; ++i) b[i] += loop.b_scales[i].column_stride;
+    }
+  };
+
   // With BY_K, those that change along K, and otherwise the others. The rest count as 1.
   template <bool BY_K>
   struct Scales {
     static constexpr bool OF_A = A_SCALES_BY_K == BY_K, OF_B = B_SCALES_BY_K == BY_K;
     f32 rows[2], columns[HALVES][HELD];
 
-    Scales(const MainLoop& loop, const Window& window, Index block) {
+    explicit Scales(const Cursor& at) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Index row = window.rows.first + window.rows.clamp(accumulator_row(2 * i));
-        rows[i] = OF_A ? *loop.a_scales.address(window.batch, row / A_ROWS_PER_SCALE, block) : 1;
-      }
+      for (int i = 0; i < 2; ++i) rows[i] = OF_A ? at.a[at.rows[i]] : 1;
 #pragma unroll
-      for (int i = 0; i < HALVES * HELD; ++i) {
-        const int half = i / HELD, weight = WEIGHTS > 1 ? half : 0;
-        const u32 offset =
-            (half - weight) * WGMMA_N + (B_SCALE_IS_UNIFORM ? 0 : i % HELD * WARP + lane_index());
-        const Index column = window.columns.first + window.columns.clamp(offset);
-        columns[half][i % HELD] =
-            OF_B ? *loop.b_scales[weight].address(window.batch, column / B_ROWS_PER_SCALE, block)
-                 : 1;
-      }
+      for (int i = 0; i < HALVES * HELD; ++i)
+        columns[i / HELD][i % HELD] = OF_B ? at.b[i / HELD % WEIGHTS][at.columns[i]] : 1;
     }
 
     // Whether no product of two of the warp's can leave f32's range.
@@ -87,14 +111,13 @@ struct MainLoop : Unassisted {
 #pragma unroll
     for (f32& sum : acc) sum = 0;
     const Window window(job.shape, job.warp_tile);
-    const Index first = job.shape.k_range(window.batch).first / TILE_K;
-    const Scales<false> spanning(*this, window, 0);
-    Scales<true> next(*this, window, first);
+    Cursor cursor(*this, window, job.shape.k_range(window.batch).first / TILE_K);
+    const Scales<false> spanning(cursor);
+    Scales<true> next(cursor);
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
       const Scales<true> scales = next;
-      const bool are_moderate = scales.are_moderate();
-      next = {*this, window, first + min(step + 1, job.steps - 1)};
+      bool are_moderate;
       job.pipeline.full().wait(job.pipeline.phase);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
@@ -104,7 +127,13 @@ struct MainLoop : Unassisted {
         for (int slice = 0; slice < SLICES; ++slice)
           mma(partial, job.a_slice(slice), job.b_slice(slice, half * WGMMA_N), slice > 0);
         wgmma::commit();
-        if (half == 0) job.store.advance();
+        // Before the wgmmas, this would leave the tensor cores idle.
+        if (half == 0) {
+          cursor.advance(*this);
+          if (step + 1 < job.steps) next = Scales<true>(cursor);
+          are_moderate = scales.are_moderate();
+          job.store.advance();
+        }
         wgmma::wait<0>();
         wgmma::pin(partial);
         if (half == HALVES - 1) job.pipeline.leave().release();

@@ -236,9 +236,9 @@ def test_explain_shows_what_narrow_experts_cost():
 
 
 @pytest.mark.usefixtures("hopper")
-def test_explain_says_that_it_has_no_fp8_form():
+def test_accelerate_says_that_it_takes_fp8_itself():
     first, *_ = nv.explain(nv.accelerate(_applied(nv.experts), fp8="tensor"))(LARGE, INDICES)
-    assert "not FP8, since a layer of experts has no FP8 form" in first.notes
+    assert "not FP8, since it is a call of experts, which takes fp8 itself" in first.notes
 
 
 def test_an_export_runs(rng, real_cpu):

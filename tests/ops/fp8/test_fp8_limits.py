@@ -25,8 +25,10 @@ SMALLEST = pytest.mark.parametrize(
 
 
 @SMALLEST
-@pytest.mark.usefixtures("hopper")
-def test_no_size_is_1(monkeypatch, a_shape, b_shape, a_scale, b_scale):
+@pytest.mark.parametrize(
+    "options", [{"target": "sm_89"}, {"target": "sm_90", "batch_invariant": True}], ids=str
+)
+def test_no_size_is_1(monkeypatch, options, a_shape, b_shape, a_scale, b_scale):
     problems, run_program = [], custom_call.run_program
 
     def watch(target, program, *rest):
@@ -40,7 +42,8 @@ def test_no_size_is_1(monkeypatch, a_shape, b_shape, a_scale, b_scale):
         like(*a_scale),
         like(*b_scale),
     )
-    jax.jit(nv.fp8.scaled_matmul).trace(*operands).lower(lowering_platforms=("cuda",))
+    with nv.options(**options):
+        jax.jit(nv.fp8.scaled_matmul).trace(*operands).lower(lowering_platforms=("cuda",))
     (problem,) = problems
     assert min(problem.m, problem.n, problem.k) > 1
 

@@ -97,7 +97,7 @@ def test_a_converted_weight_is_quantised_once_and_never_converted(accelerated, c
     passes = [record for record in records if record.kernel == "quantize"]
     assert (len(passes), len(set(passes))) == (count, 3)
     assert {x.dtype for x in passes if (x.m, x.n) == SHAPES[1]} == {"float32"}
-    assert {x.result_dtype for x in records if x.kernel == "cublaslt"} == {"bfloat16"}
+    assert {x.result_dtype for x in records if x.k} == {"bfloat16"}
     text = jax.jit(function).lower(*mixed_likes()).as_text()
     assert "(tensor<150x131xf32>) -> tensor<150x131xbf16>" not in text
 
@@ -162,7 +162,7 @@ def test_a_product_reads_the_transpose_of_another(rng, allow_fall_back, first):
 def test_a_recomputed_product_is_no_gradient():
     layer = jax.checkpoint(lambda x, w: jnp.sin(x @ w))
     records = nv.explain(with_grad_inside(layer, "tensor"))(*(like(*x) for x in SHAPES))
-    has_cotangent = ["e5m2" in record.dtype for record in records if record.kernel == "cublaslt"]
+    has_cotangent = ["e5m2" in record.dtype for record in records if record.k]
     assert has_cotangent == [False, False, True, True]
 
 
@@ -179,6 +179,28 @@ def test_a_recomputed_product_is_no_gradient():
 def test_a_recipe_takes_large_aligned_layers(allow_fall_back, x, w, is_taken):
     records = nv.explain(nv.accelerate(jnp.matmul, fp8="row"))(like(*x, dtype=bf16), like(*w))
     assert (records[-1].kernel == "cublaslt") == is_taken
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(("recipe", "kernel"), [("tensor", "wgmma"), ("block", "cublaslt")])
+def test_a_gate_is_fused_where_that_pays(recipe, kernel):
+    def layer(x, gate, up):
+        return jax.nn.silu(x @ gate) * (x @ up)
+
+    records = nv.explain(nv.accelerate(layer, fp8=recipe))(*[like(1024, 1024, dtype=bf16)] * 3)
+    products = [x for x in records if x.k]
+    assert [x.kernel for x in products] == [kernel] * (1 if kernel == "wgmma" else 2)
+    assert ("logistic" in products[0].epilogue) == (kernel == "wgmma")
+    assert any("XLA applies the epilogue" in x for x in products[0].notes) == (kernel != "wgmma")
+
+
+@pytest.mark.parametrize("accelerated", [with_grad_inside, with_grad_outside])
+def test_a_ragged_step_is_that_of_the_direct_call(h100, rng, accelerated):
+    sizes = np.int32([9, 0, 20])
+    operands = [uneven(rng, shape) for shape in ((32, 48), (3, 48, 16), (32, 16))]
+    ours = accelerated(lambda x, w: lax.ragged_dot(x, w, sizes), "tensor")
+    direct = functools.partial(step, functools.partial(nv.linear, group_sizes=sizes, fp8="tensor"))
+    assert_same_bits(jax.jit(ours)(*operands), jax.jit(direct)(*operands))
 
 
 def test_a_function_chooses_from_the_record():

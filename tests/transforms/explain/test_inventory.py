@@ -240,7 +240,7 @@ def test_the_source_is_the_users_line_and_not_the_librarys():
             "widens an input from int8",
         ),
         (
-            lambda x: nv.fp8.scaled_matmul(x, x, 1.0, 1.0),
+            nv.options(target="sm_89")(lambda x: nv.fp8.scaled_matmul(x, x, 1.0, 1.0)),
             [like(64, 64, dtype=jnp.float8_e5m2)],
             "widens the FP8 operands",
         ),

@@ -64,6 +64,9 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
             raise NoKernel("only one of its weights is mapped")
         stack = functools.partial(_stacks, how, shape)
         factors, inputs, sizes = jax.eval_shape(stack, *types)
+        is_optional = how.unfused_dtype is not None and not how.ragged
+        if is_optional and any(x.shape[-1] > 1 for x in factors[1::2]):
+            raise NoKernel("with block scales, cuBLASLt gains more than fusing saves")
         groups = Groups(how.ragged, sizes[0].size, rest=how.rest) if how.ragged else None
         problem = own_kernel.problem_of(factors, inputs, how.outputs, how.dtype, groups)
         if not (own := own_kernel.plan_for(problem, self.device, self.options)):
