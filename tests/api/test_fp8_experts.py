@@ -37,8 +37,12 @@ def test_the_result_and_every_gradient(rng, recipe, sizes, forms):
 
 def test_padding_reaches_nothing_though_its_activation_is_not_finite(rng):
     learned, indices = draw_layer(rng, 20, 32, 32, 2, 2, gate=False)
-    step = step_of(nv.experts, activation=lambda up: jnp.log(abs(up)), fp8="tensor")
-    results = jax.jit(step)(learned, indices, learned["x"])
+    learned |= {"biases": (None, np.zeros((2, 32), np.float32), None), "gain": np.float32(2)}
+
+    def layer(gain, **given):
+        return nv.experts(**given, activation=lambda up: gain * jnp.log(abs(up)), fp8="tensor")
+
+    results = jax.jit(step_of(layer))(learned, indices, learned["x"])
     assert all(np.isfinite(widened(x)).all() for x in jax.tree.leaves(results))
 
 

@@ -1,6 +1,5 @@
 """A layer whose products run in FP8. Each has its own derivative rule, and JAX does the rest."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nuvec.epilogue.evaluation import vary_like
-from jax_nuvec.gemm.problem import Rest
+from jax_nuvec.gemm.problem import SCALE_BLOCK, Rest
 from jax_nuvec.ops.experts.layer import Layer, Operands, forward
 from jax_nuvec.ops.experts.routing import Routing, route
 from jax_nuvec.ops.fp8.ragged import Fp8Fused, in_whole_blocks
 from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.ragged.fused import Fused
-from jax_nuvec.ops.ragged.groups import taken
+from jax_nuvec.ops.ragged.groups import Grouping, taken
 from jax_nuvec.ops.ragged.reference import RaggedProduct
 
 
 class _PaddedRouting(Routing):
     """Each expert's rows are whole blocks. Padding has no token and no choice."""
+
+    @property
+    def gathering(self) -> Grouping:
+        """Padding repeats its block's first row: at zero an activation's slope may not be finite.
+
+        Its share is zero, so it adds nothing, and it changes no scale.
+        """
+        blocks = self.tokens.reshape(-1, SCALE_BLOCK)
+        tokens = jnp.where(blocks < 0, blocks[:, :1], blocks)
+        return Grouping(self.sizes, tokens.reshape(self.tokens.shape), self.rows)
 
     def by_rows(self, of_choices: jax.Array) -> jax.Array:
         return taken(of_choices.ravel(), self.choices, 0)[:, None]
@@ -42,12 +51,6 @@ class Fp8Layer(Layer):
         # A closed-over array's gradient sums over every row, so none may be left unwritten.
         fields["rest"] = Rest.ZERO
         return Fp8Fused.like(bare, recipe=self.recipe, is_padded=True, **fields)
-
-    def hidden_outputs(
-        self, activated: jax.Array, share: jax.Array, preactivations: Sequence[jax.Array]
-    ) -> list[jax.Array]:
-        """The activation of a row of padding need not be finite."""
-        return [jnp.where(jnp.isfinite(activated) | (share != 0), activated, 0) * share]
 
     def __call__(self, given: Operands, indices: jax.Array) -> jax.Array:
         return forward(self, _padded(route(indices, given.w_up.shape[0])), given)[0]

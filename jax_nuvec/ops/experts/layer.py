@@ -68,11 +68,6 @@ class Layer:
     def product(self, bare: RaggedProduct, **fields: Any) -> Fused:
         return Fused.like(bare, **fields)
 
-    def hidden_outputs(
-        self, activated: jax.Array, share: jax.Array, preactivations: Sequence[jax.Array]
-    ) -> list[jax.Array]:
-        return [activated * share, *preactivations]
-
     def fused(
         self,
         form: Form,
@@ -111,9 +106,7 @@ def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
         share, biases, constants = operands
         pairs = zip(accs, biases, strict=True)
         preactivations = [x if bias is None else x + bias.astype(x.dtype) for x, bias in pairs]
-        return layer.hidden_outputs(
-            layer.activate(constants, *preactivations), share, preactivations
-        )
+        return [layer.activate(constants, *preactivations) * share, *preactivations]
 
     def biased(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
         share, bias = operands
