@@ -24,7 +24,7 @@ from jax_nuvec.ops.fp8.ragged import Fp8Fused
 from jax_nuvec.ops.ragged.fused import Fused, multiply_traced
 from jax_nuvec.ops.ragged.groups import EXPANDS, Grouping, expanded
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts
-from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
+from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 
 
 class Request(NamedTuple):
@@ -151,4 +151,4 @@ def fuse_groups(
         noted = replace(fused, options=fused.options.noting(*notes))
         return multiply_traced(noted, here, factors, inputs, per_group, Grouping(sizes))[0]
 
-    return on_whole_sums(run, like, sizes, *arrays, *given, *traced.consts)
+    return differentiably_on_whole_sums(run, like, sizes, *arrays, *given, *traced.consts)

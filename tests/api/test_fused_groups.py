@@ -147,6 +147,27 @@ def test_on_a_mesh(rng, mesh):
     assert_like_float64(actual, gradient(_squares(plain)), SIZES, x, w, bias, terms=ROWS)
 
 
+@pytest.mark.parametrize("fp8", [None, "row"])
+def test_grad_of_a_shard_map_that_leaves_an_axis_explicit(rng, explicit_mesh, real_cpu, fp8):
+    x, w, bias = (normal(rng, shape) / 4 for shape in [(8, 16), (2, 16, 16), (2, 16)])
+
+    def layer(x, w, bias, **keywords):
+        how = {"activation": jnp.tanh, "group_sizes": np.int32([1, 2]), "fp8": fp8}
+        return nv.linear(x, w, bias, **how, **keywords)
+
+    nested = jax.shard_map(
+        functools.partial(layer, out_sharding=jax.P("y")),
+        in_specs=(jax.P("x"), jax.P(), jax.P()),
+        out_specs=jax.P("x"),
+        axis_names={"x"},
+    )
+    gradient = jax.jit(jax.grad(lambda *arrays: nested(*arrays).sum(), 2))
+    actual = gradient(place(explicit_mesh, x, ("x", "y")), w, bias)
+    rows = x.reshape(2, 4, 16)
+    slopes = (np.cosh(rows[:, own] @ w[i] + bias[i]) ** -2 for i, own in enumerate([[0], [1, 2]]))
+    np.testing.assert_allclose(actual, [y.sum((0, 1)) for y in slopes], 0.03 if fp8 else 1e-5)
+
+
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_a_backward_pass_applies_the_derivative_in_the_product_before_it(is_gated):

@@ -27,7 +27,7 @@ from jax_nuvec.ops.fp8.quantize.reference import Quantization
 from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.fp8.scaled.primitive import multiply_scaled, with_rank
 from jax_nuvec.ops.fp8.scaled.reference import ScaledProduct
-from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
+from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 
 
 def has_k_first(labels: Labels, contraction: Contraction) -> bool:
@@ -142,10 +142,7 @@ def multiply_in_fp8(
             layer.unstacked(y) for y in layer(None, Arguments(as_stack(x, False), stacks, ranked))
         ]
 
-    whole, mesh = functools.partial(on_whole_sums, multiply, list(likes)), likes[0].sharding.mesh
-    # JAX cannot save what was made on automatic axes across a shard_map that leaves them explicit.
-    is_nested = mesh.manual_axes and mesh.explicit_axes
-    return (jax.checkpoint(whole) if is_nested else whole)(x, *weights, *inputs)
+    return differentiably_on_whole_sums(multiply, list(likes), x, *weights, *inputs)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.fused_autodiff import biased
 from jax_nuvec.ops.ragged.groups import Grouping, search, taken
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts, group_ends
-from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
+from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 
 
 class Padded(NamedTuple):
@@ -155,4 +155,4 @@ def multiply_groups_in_fp8(
         pair = [rows.quantize(x, rows.counted, y)[True] for x, y in zip((a, b), hows, strict=False)]
         return rows.sum_in_groups(pair, product.dtype, product.options)
 
-    return on_whole_sums(multiply, like, *operands)
+    return differentiably_on_whole_sums(multiply, like, *operands)

@@ -66,8 +66,9 @@ def taken(values: jax.Array, indices: jax.Array, otherwise: int) -> jax.Array:
 
 
 def search(ordered: jax.Array, values: jax.Array, side: str) -> jax.Array:
-    """`jnp.searchsorted`, which does not take a symbolic length."""
-    if not jax.export.is_symbolic_dim(ordered.shape[0]):
+    """`jnp.searchsorted`, which takes no symbolic length, nor manual axes beside automatic ones."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (jax.export.is_symbolic_dim(ordered.shape[0]) or (mesh.manual_axes and mesh.auto_axes)):
         return jnp.searchsorted(ordered, values, side, method="scan_unrolled")
     precedes = jnp.less if side == "left" else jnp.less_equal
     each = lax.expand_dims(ordered, range(values.ndim))

@@ -12,7 +12,7 @@ from jax_nuvec.ops.base.precision import in_common_dtype
 from jax_nuvec.ops.base.primitive import define
 from jax_nuvec.ops.ragged.lowering import RaggedLowering
 from jax_nuvec.ops.ragged.reference import RaggedProduct, as_row_counts, result_shape
-from jax_nuvec.ops.sharding.automatic_axes import on_whole_sums
+from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 
 
 def multiply(product: RaggedProduct, a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -25,7 +25,7 @@ def multiply(product: RaggedProduct, a: jax.Array, b: jax.Array, sizes: jax.Arra
 
 def multiply_groups(product: RaggedProduct, like: Any, *operands: jax.Array) -> jax.Array:
     """`like` is the result's type. The primitive never meets an explicit mesh axis."""
-    return on_whole_sums(functools.partial(multiply, product), like, *operands)
+    return differentiably_on_whole_sums(functools.partial(multiply, product), like, *operands)
 
 
 def _abstract_eval(a: Any, b: Any, sizes: Any, *, product: RaggedProduct) -> Any:

@@ -1,5 +1,6 @@
 """Runs work on an explicit mesh as if its axes were automatic."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,3 +36,15 @@ def on_whole_sums(function: Callable[..., Any], likes: Any, *operands: jax.Array
     plain = (_placed_like(x, _plain(jax.typeof(x))) for x in operands)
     results = _on_automatic_axes(function, jax.tree.map(_plain, likes), *plain)
     return jax.tree.map(_placed_like, results, likes)
+
+
+def differentiably_on_whole_sums(
+    function: Callable[..., Any], likes: Any, *operands: jax.Array
+) -> Any:
+    """JAX cannot save what was made on automatic axes across a shard_map that leaves them explicit.
+
+    There the backward pass makes it again.
+    """
+    whole = functools.partial(on_whole_sums, function, likes)
+    mesh = jax.tree.leaves(likes)[0].sharding.mesh
+    return (jax.checkpoint(whole) if mesh.manual_axes and mesh.explicit_axes else whole)(*operands)
