@@ -90,6 +90,12 @@ def _states_precision(rules: Rules, eqn: Any) -> bool:
     return eqn.params["precision"] not in unstated
 
 
+def _is_on_a_mesh(eqn: Any) -> bool:
+    """Outside a shard_map over all its axes. There the operands would be widened to f32."""
+    meshes = (x.aval.sharding.mesh for x in (*eqn.invars, *eqn.outvars))
+    return any(x.size > 1 and not x.are_all_axes_manual for x in meshes)
+
+
 def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
     if eqn.primitive in (ragged_product_p, compound.compound_p):
         return "it is a ragged product of jax_nuvec's own, which linear(fp8=...) would replace"
@@ -99,6 +105,8 @@ def _why_not_possible(rules: Rules, eqn: Any) -> str | None:
         return "it is a call of jax_nuvec's own, which fp8.matmul would replace"
     if lax_products.is_complex(eqn):
         return "complex products have no FP8 form"
+    if lax_products.is_ragged(eqn) and _is_on_a_mesh(eqn):
+        return "a ragged FP8 product runs on a mesh only inside shard_map"
     if _states_precision(rules, eqn):
         return "it states its precision"
     return lax_products.why_left(eqn)

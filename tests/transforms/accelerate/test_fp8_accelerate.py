@@ -97,7 +97,7 @@ def test_a_converted_weight_is_quantised_once_and_never_converted(accelerated, c
     passes = [record for record in records if record.kernel == "quantize"]
     assert (len(passes), len(set(passes))) == (count, 3)
     assert {x.dtype for x in passes if (x.m, x.n) == SHAPES[1]} == {"float32"}
-    assert {x.result_dtype for x in records if x.kernel == "cublaslt"} == {"bfloat16"}
+    assert {x.result_dtype for x in records if x.k} == {"bfloat16"}
     text = jax.jit(function).lower(*mixed_likes()).as_text()
     assert "(tensor<150x131xf32>) -> tensor<150x131xbf16>" not in text
 
@@ -162,7 +162,7 @@ def test_a_product_reads_the_transpose_of_another(rng, allow_fall_back, first):
 def test_a_recomputed_product_is_no_gradient():
     layer = jax.checkpoint(lambda x, w: jnp.sin(x @ w))
     records = nv.explain(with_grad_inside(layer, "tensor"))(*(like(*x) for x in SHAPES))
-    has_cotangent = ["e5m2" in record.dtype for record in records if record.kernel == "cublaslt"]
+    has_cotangent = ["e5m2" in record.dtype for record in records if record.k]
     assert has_cotangent == [False, False, True, True]
 
 

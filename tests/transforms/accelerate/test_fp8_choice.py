@@ -45,7 +45,6 @@ def under_highest(x, w):
         (lambda x, w: jnp.einsum("ij,jk", x, w, precision="high"), "states its precision"),
         (lambda x, w: jnp.dot(x, w, precision="BF16_BF16_F32"), "states its precision"),
         (under_highest, "states its precision"),
-        (lambda x, w: lax.ragged_dot(x, jnp.stack([w, w]), SIZES), "ragged"),
         (lambda x, w: nv.ragged_dot(x, jnp.stack([w, w]), SIZES), "ragged"),
         (lambda x, w: nv.gated_linear(x, w, w), "jax_nuvec's own"),
         (nv.matmul, "jax_nuvec's own"),
@@ -60,13 +59,28 @@ def test_what_no_recipe_takes(fn, reason, fp8):
 
 @pytest.mark.parametrize(
     ("shape", "reason"),
-    [((100, 197, 1024), "no multiple of 16"), ((512, 1024), "under 1024")],
+    [((1024, 1032), "no multiple of 16"), ((512, 1024), "under 1024")],
 )
 def test_sizes_that_a_recipe_leaves(shape, reason):
-    x = like(*shape, dtype=bf16)
-    assert_refused(products(nv.accelerate(jnp.matmul, fp8="row"), x, LARGE), reason)
-    (record,) = products(nv.accelerate(jnp.matmul, fp8=lambda _: None), x, LARGE)
+    x, w = like(*shape, dtype=bf16), like(shape[-1], 1024, dtype=bf16)
+    assert_refused(products(nv.accelerate(jnp.matmul, fp8="row"), x, w), reason)
+    (record,) = products(nv.accelerate(jnp.matmul, fp8=lambda _: None), x, w)
     assert "FP8" not in str(record.notes)
+
+
+def test_a_ragged_product_on_a_mesh_is_taken_only_inside_shard_map(mesh):
+    def layer(x, w, **keywords):
+        return lax.ragged_dot(x, w, SIZES, **keywords)
+
+    def records(fn):
+        w = like(2, 1024, 1024, dtype=bf16)
+        return products(nv.accelerate(fn, fp8=lambda _: "row"), LARGE, w)
+
+    with jax.set_mesh(mesh):
+        sharding = jax.P("x") if mesh.explicit_axes else None
+        assert_refused(records(lambda *x: layer(*x, out_sharding=sharding)), "inside shard_map")
+        (record,) = records(jax.shard_map(layer, in_specs=jax.P(), out_specs=jax.P()))
+    assert record.dtype == "float8_e4m3fn"
 
 
 def test_tf32_by_accelerates_own_argument_is_for_what_fp8_leaves():
@@ -95,7 +109,7 @@ def test_a_product_that_jax_hoists_out_of_a_scan_is_part_of_the_derivative():
         return lax.scan(lambda y, _: (jnp.tanh(y + x @ w), None), x, length=5)[0].astype(f32).var()
 
     step = nv.accelerate(lambda w, x: jax.grad(loss)(w, x @ x), fp8="tensor")
-    assert [(x.phase, x.kernel == "cublaslt") for x in products(step, LARGE, LARGE)] == [
+    assert [(x.phase, "float8" in x.dtype) for x in products(step, LARGE, LARGE)] == [
         (None, False),
         ("forward", True),
         ("backward", True),
@@ -104,7 +118,7 @@ def test_a_product_that_jax_hoists_out_of_a_scan_is_part_of_the_derivative():
 
 def test_a_rule_may_choose_by_phase():
     fn = nv.accelerate(muon_step, fp8=lambda x: "row" if x.phase != "backward" else None)
-    assert {(x.phase, x.kernel == "cublaslt") for x in products(fn, LARGE, LARGE)} == {
+    assert {(x.phase, "float8" in x.dtype) for x in products(fn, LARGE, LARGE)} == {
         ("forward", True),
         ("backward", False),
         (None, True),
