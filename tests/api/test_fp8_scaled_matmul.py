@@ -197,7 +197,7 @@ def test_two_e5m2_operands_run_in_our_own_kernel():
     ones = np.ones((32, 32), e5m2)
     np.testing.assert_array_equal(multiply(ones, ones, 1.0, 1.0), np.full((32, 32), 32))
     (record,) = nv.explain(nv.fp8.scaled_matmul)(ones, ones, 1.0, 1.0)
-    assert (record.dtype, record.reason, record.epilogue) == ("bfloat16", None, ("mul",))
+    assert (record.dtype, record.reason, record.epilogue) == ("float8_e5m2", None, ("mul",))
 
 
 @pytest.mark.parametrize(

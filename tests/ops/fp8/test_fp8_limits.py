@@ -25,7 +25,6 @@ SMALLEST = pytest.mark.parametrize(
 
 
 @SMALLEST
-@pytest.mark.usefixtures("hopper")
 def test_no_size_is_1(monkeypatch, a_shape, b_shape, a_scale, b_scale):
     problems, run_program = [], custom_call.run_program
 
@@ -40,7 +39,9 @@ def test_no_size_is_1(monkeypatch, a_shape, b_shape, a_scale, b_scale):
         like(*a_scale),
         like(*b_scale),
     )
-    jax.jit(nv.fp8.scaled_matmul).trace(*operands).lower(lowering_platforms=("cuda",))
+    # On Hopper our own kernel takes these sizes.
+    with nv.options(target="sm_89"):
+        jax.jit(nv.fp8.scaled_matmul).trace(*operands).lower(lowering_platforms=("cuda",))
     (problem,) = problems
     assert min(problem.m, problem.n, problem.k) > 1
 
