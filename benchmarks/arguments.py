@@ -185,6 +185,7 @@ def _loss_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--steps", type=_positive, default=400, help="default: %(default)s")
     add("--seed", type=_positive, default=1, help="picks the first parameters and the batches")
+    add("--experts", type=int, choices=(0, 8, 64), default=0, help="adds a layer of this many")
     _add_output(parser)
     _add_tiny(parser)
     return parser

@@ -1,7 +1,6 @@
 """Trains a small transformer on the bytes of Python's own reference text, in bf16 and in FP8."""
 
 import functools
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -24,11 +23,8 @@ _HELD_OUT_EVERY = 16
 # Tuning would take longer than the training does.
 _QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
-_PRODUCTS: dict[str, Product] = {
-    "bf16": jnp.matmul,
-    **{name: functools.partial(nv.fp8.matmul, recipe=name) for name in ("tensor", "row", "block")},
-}
+_RECIPES = {"bf16": None, **{name: name for name in ("tensor", "row", "block")}}
+_TOP_K = 2
 
 
 class Sizes(NamedTuple):
@@ -37,6 +33,7 @@ class Sizes(NamedTuple):
     layers: int = 4
     batch: int = 64
     length: int = 128
+    experts: int = 0
 
 
 _TINY = Sizes(width=16, heads=2, layers=1, batch=2, length=8)
@@ -48,11 +45,15 @@ def _draw_parameters(sizes: Sizes, rng: np.random.Generator) -> dict[str, Any]:
 
     width = sizes.width
     shapes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
-    return {
+    parameters = {
         "embedding": normal(_BYTES, width, fan_in=1),
         "layers": [normal(sizes.layers, k, n, fan_in=2 * k) for k, n in shapes],
         "head": normal(width, _BYTES, fan_in=4 * width),
     }
+    if not sizes.experts:
+        return parameters
+    weights = [normal(sizes.experts, width, width, fan_in=2 * width) for _ in range(3)]
+    return parameters | {"router": normal(width, sizes.experts, fan_in=width), "experts": weights}
 
 
 def _draw_passages(sizes: Sizes, steps: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -68,8 +69,9 @@ def _normed(x: jax.Array) -> jax.Array:
     return (x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)).astype(jnp.bfloat16)
 
 
-def _loss(product: Product, sizes: Sizes, parameters: Any, passages: jax.Array) -> jax.Array:
-    """Every product with a weight is `product`. Each head prefers near bytes at its own rate."""
+def _loss(recipe: str | None, sizes: Sizes, parameters: Any, passages: jax.Array) -> jax.Array:
+    """Every weight but the router's takes the recipe. Each head prefers near bytes at its own rate."""
+    product: Any = functools.partial(nv.fp8.matmul, recipe=recipe) if recipe else jnp.matmul
     parameters = jax.tree.map(lambda x: x.astype(jnp.bfloat16), parameters)
     distances = jnp.arange(sizes.length) - jnp.arange(sizes.length)[:, None]
     nearness = distances * 0.25 ** jnp.arange(sizes.heads)[:, None, None]
@@ -84,14 +86,18 @@ def _loss(product: Product, sizes: Sizes, parameters: Any, passages: jax.Array) 
     passages = passages.astype(jnp.int32)
     embedded = jax.nn.one_hot(passages[:, :-1], _BYTES) @ parameters["embedding"]
     x, _ = lax.scan(block, embedded, parameters["layers"])
+    if sizes.experts:
+        scores, chosen = lax.top_k(_normed(x) @ parameters["router"], _TOP_K)
+        gate, up, down = parameters["experts"]
+        x += nv.experts(_normed(x), gate, up, down, chosen, jax.nn.softmax(scores), fp8=recipe)
     logits = product(_normed(x), parameters["head"]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, passages[:, 1:]).mean()
 
 
 def _train(
-    product: Product, sizes: Sizes, parameters: Any, batches: jax.Array, held_out: jax.Array
+    recipe: str | None, sizes: Sizes, parameters: Any, batches: jax.Array, held_out: jax.Array
 ) -> dict[str, jax.Array]:
-    loss, tenth = functools.partial(_loss, product, sizes), -(-len(batches) // 10)
+    loss, tenth = functools.partial(_loss, recipe, sizes), -(-len(batches) // 10)
     schedule = optax.warmup_cosine_decay_schedule(0, _PEAK_RATE, tenth, len(batches) + 1)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
 
@@ -104,15 +110,16 @@ def _train(
     return {"first": losses[0], "last": losses[-tenth:].mean(), "held_out": loss(trained, held_out)}
 
 
-def measure(steps: int, seed: int, *, tiny: bool) -> Line:
+def measure(steps: int, seed: int, *, tiny: bool, experts: int = 0) -> Line:
     """Every run starts from the same parameters and sees the same batches."""
-    sizes, rng = _TINY if tiny else Sizes(), np.random.default_rng(seed)
+    sizes = (_TINY if tiny else Sizes())._replace(experts=experts)
+    rng = np.random.default_rng(seed)
     arguments = _draw_parameters(sizes, rng), *_draw_passages(sizes, steps, rng)
-    contenders: dict[str, Line] = {name: {} for name in _PRODUCTS}
+    contenders: dict[str, Line] = {name: {} for name in _RECIPES}
 
     def compile_run(name: str) -> Any:
         with nv.options(strict=True):
-            run = jax.jit(functools.partial(_train, _PRODUCTS[name], sizes))
+            run = jax.jit(functools.partial(_train, _RECIPES[name], sizes))
             return run.lower(*arguments).compile(dict(_QUICK_TO_COMPILE))
 
     with ThreadPoolExecutor(len(contenders)) as pool:
@@ -124,5 +131,5 @@ def measure(steps: int, seed: int, *, tiny: bool) -> Line:
                 findings["excess"] = excess = losses["held_out"] / plain["held_out"] - 1
                 if not excess <= _LARGEST_EXCESS:
                     findings["breach"] = f"its held-out loss is {excess:.1%} over bf16's"
-    case = f"{steps} steps{' tiny' * tiny}, seed {seed}"
+    case = f"{steps} steps{' tiny' * tiny}{f', {experts} experts' * bool(experts)}, seed {seed}"
     return {"suite": LOSS_SUITE, "case": case, "contenders": contenders}

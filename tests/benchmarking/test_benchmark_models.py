@@ -1,5 +1,6 @@
 """`benchmarks models`, at tiny sizes."""
 
+import functools
 import json
 import math
 import sys
@@ -65,13 +66,14 @@ def test_fp8_models_move_their_dense_layers(name, layers, hopper):
     workload = workload_named(name, tiny=name == "gpt2-fp8")
     accelerated = nv.accelerate(workload.step, fp8=workload.fp8)
     records = nv.explain(accelerated)(*jax.eval_shape(workload.draw, KEY))
-    assert sum(record.kernel == "cublaslt" for record in records) == 3 * layers
+    products = [x for x in records if x.k and x.dtype.startswith("float8")]
+    assert sum(1 + ("with its gate" in x.notes) for x in products) == 3 * layers
 
 
 @slow_to_emulate
 def test_fp8_training_is_compared_with_bf16(tmp_path, capsys, monkeypatch):
     for recipe in "row", "block":
-        monkeypatch.delitem(fp8_loss._PRODUCTS, recipe)
+        monkeypatch.delitem(fp8_loss._RECIPES, recipe)
     monkeypatch.setattr(fp8_loss, "_LARGEST_EXCESS", -1)
     output = tmp_path / "lines.jsonl"
     assert main(["fp8-loss", "--tiny", "--steps", "60", "--output", str(output)]) == 1
@@ -81,6 +83,14 @@ def test_fp8_training_is_compared_with_bf16(tmp_path, capsys, monkeypatch):
     assert 0 < abs(ours["held_out"] / plain["held_out"] - 1) < 0.02
     assert "tensor: its held-out loss is" in [*tables.failures(line)][-1]
     assert f"{ours['held_out']:.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("hopper")
+def test_the_recipe_reaches_the_layer_of_experts(rng):
+    sizes = fp8_loss._TINY._replace(experts=8)
+    loss = functools.partial(fp8_loss._loss, "row", sizes)
+    records = nv.explain(loss)(fp8_loss._draw_parameters(sizes, rng), np.zeros((2, 9), np.uint8))
+    assert [x.dtype for x in records if "8 ragged groups" in x.notes] == ["float8_e4m3fn"] * 2
 
 
 def test_f32_models_ask_for_true_f32():
