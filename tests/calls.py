@@ -69,6 +69,9 @@ DIFFERENTIABLE = {
     "experts": lambda x, experts, labels, scales: nv.experts(
         x, experts, experts, experts.mT, labels.reshape(16, 1), scales
     ),
+    "linear in groups with fp8": lambda x, experts, bias, sizes: nv.linear(
+        x, experts, bias, activation=jax.nn.relu, group_sizes=sizes, fp8="row"
+    ),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),
     "fp8.dot_general": lambda x, w: nv.fp8.dot_general(x, w, MATRICES, recipe="row"),

@@ -4,6 +4,7 @@ Everywhere, products on a CPU device go through the CUDA lowering to a simulated
 fall-back to XLA is an error unless the test allows it.
 """
 
+import gc
 import os
 import zlib
 
@@ -18,6 +19,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("checks", "expert_layers", "hardening.operations", "losses")
@@ -68,6 +70,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hardening") and not item.config.getoption("--harden"):
         pytest.skip("needs --harden")
+
+
+def pytest_runtest_logfinish():
+    """JAX's caches come to hold millions of objects, and each full collection would visit them."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def reused_executables(tmp_path_factory):
+    """For a module that compiles equal programs again. On a mesh a program holds an address."""
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.set_cache_dir(str(tmp_path_factory.getbasetemp() / "executables"))
+    compilation_cache.reset_cache()
+    yield
+    compilation_cache.set_cache_dir(None)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from checks import bf16, f16
 
 import jax_nuvec as nv
 
+pytestmark = pytest.mark.usefixtures("reused_executables")
+
 
 @contextlib.contextmanager
 def _warnings_of_rank_promotion():

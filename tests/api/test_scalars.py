@@ -9,6 +9,8 @@ from checks import assert_trees_close
 
 import jax_nuvec as nv
 
+pytestmark = pytest.mark.usefixtures("reused_executables")
+
 OUTER = ((), ()), ((), ())
 A = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
 
