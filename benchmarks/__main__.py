@@ -150,7 +150,9 @@ def _fp8_loss(arguments: argparse.Namespace) -> int:
         sys.exit(f'Training needs Optax, from pip install ".[benchmarks]": {error}')
     console = plain_console()
     announce(describe_machine(), arguments.output, console)
-    line = fp8_loss.measure(arguments.steps, arguments.seed, tiny=arguments.tiny, experts=arguments.experts)
+    line = fp8_loss.measure(
+        arguments.steps, arguments.seed, tiny=arguments.tiny, experts=arguments.experts
+    )
     append_line(line, arguments.output)
     return conclude([line], console)
 

@@ -67,3 +67,4 @@ def test_every_product_is_ours_and_in_fp8(rng):
     products = [(x.kernel, x.dtype) for x in records if x.k]
     assert products == [("wgmma", "float8_e4m3fn")] * 8
     assert [x.kernel for x in records].count("quantize") == 8
+    assert [x.kernel for x in records].count("gather_sum") == 2

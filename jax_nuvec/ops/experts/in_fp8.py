@@ -15,7 +15,7 @@ from jax_nuvec.ops.fp8.ragged import Fp8Fused, in_whole_blocks
 from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.groups import Grouping, taken
-from jax_nuvec.ops.ragged.reference import RaggedProduct
+from jax_nuvec.ops.ragged.reference import Form, RaggedProduct
 
 
 class _PaddedRouting(Routing):
@@ -51,6 +51,17 @@ class Fp8Layer(Layer):
         # A closed-over array's gradient sums over every row, so none may be left unwritten.
         fields["rest"] = Rest.ZERO
         return Fp8Fused.like(bare, recipe=self.recipe, is_padded=True, **fields)
+
+    def combined(
+        self, routing: Routing, activated: jax.Array, share: jax.Array, given: Operands
+    ) -> jax.Array:
+        if given.b_down is not None:
+            return super().combined(routing, activated, share, given)
+        bare = RaggedProduct(Form.NN, self.precision, activated.dtype, self.options)
+        product = Fp8Fused.like(bare, recipe=self.recipe, is_padded=True, rest=Rest.SKIPPED)
+        # Unlike `gathering`, it gives padding no token, and so no cotangent.
+        grouping = Grouping(routing.sizes, routing.tokens, routing.rows)
+        return product.combined(activated, given.w_down, grouping)
 
     def __call__(self, given: Operands, indices: jax.Array) -> jax.Array:
         return forward(self, _padded(route(indices, given.w_up.shape[0])), given)[0]

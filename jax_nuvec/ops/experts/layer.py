@@ -92,6 +92,21 @@ class Layer:
         product = self.product(bare, gathers=grouping.tokens is not None, **fields)
         return multiply_traced(product, traced, factors, given, per_group, grouping)
 
+    def combined(
+        self, routing: Routing, activated: jax.Array, share: jax.Array, given: Operands
+    ) -> jax.Array:
+        """The last product, and each token's sum of its rows."""
+
+        def biased(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
+            share, bias = operands
+            return accs if bias is None else [accs[0] + share * bias.astype(share.dtype)]
+
+        factors, operands = [activated, given.w_down], (share, _per_group(given.b_down))
+        (rows,) = self.fused(
+            Form.NN, factors, Grouping(routing.sizes), biased, operands, rest=Rest.SKIPPED
+        )
+        return gather_sum(rows, routing.rows, routing.tokens, self.options)
+
 
 def _per_group(bias: jax.Array | None) -> PerGroup | None:
     return None if bias is None else PerGroup(bias)
@@ -108,18 +123,10 @@ def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
         preactivations = [x if bias is None else x + bias.astype(x.dtype) for x, bias in pairs]
         return [layer.activate(constants, *preactivations) * share, *preactivations]
 
-    def biased(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
-        share, bias = operands
-        return accs if bias is None else [accs[0] + share * bias.astype(share.dtype)]
-
     factors = [given.x, *(getattr(given, w) for w, _ in given.inner)]
     operands = share, [_per_group(getattr(given, b)) for _, b in given.inner], given.constants
     activated, *saved = layer.fused(Form.NN, factors, routing.gathering, hidden, operands)
-    factors, last = [activated, given.w_down], (share, _per_group(given.b_down))
-    (rows,) = layer.fused(
-        Form.NN, factors, Grouping(routing.sizes), biased, last, rest=Rest.SKIPPED
-    )
-    return [gather_sum(rows, routing.rows, routing.tokens, layer.options), *saved]
+    return [layer.combined(routing, activated, share, given), *saved]
 
 
 def _of_last_bias(

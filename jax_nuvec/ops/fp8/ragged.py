@@ -67,6 +67,10 @@ class _Rows(NamedTuple):
         padded = None if is_padded else in_whole_blocks(grouping.sizes, length)
         return cls(grouping, jnp.where(counts[:, 0], places, -1), padded)
 
+    @property
+    def in_place(self) -> Self:
+        return self._replace(grouping=Grouping(self.grouping.sizes))
+
     def quantize(self, array: jax.Array, indices: jax.Array, how: Quantization) -> Copies:
         if self.padded is None:
             return quantize_rows(array, indices, how)
@@ -123,6 +127,31 @@ class _RaggedLayer(Layer):
         return rows.sum_in_groups(pair, dtype, self.options)
 
 
+@dataclass(frozen=True)
+class _CombiningLayer(_RaggedLayer):
+    """A bare product whose rows are summed by token. Its cotangent is gathered as it is quantised."""
+
+    def quantize(self, rows: _Rows, name: str, array: jax.Array, *copies: bool) -> Copies:
+        if name != "cotangent":
+            return super().quantize(rows.in_place, name, array, *copies)
+        assert rows.grouping.tokens is not None
+        how = Quantization(*self.role(name)[:2], self.options, copies)
+        return rows.quantize(array, rows.grouping.tokens[:, 0], how)
+
+    def multiply(
+        self, rows: _Rows, outputs: tuple[Epilogue, ...], quantized: Arguments
+    ) -> list[jax.Array]:
+        (result,), (_, tokens, places) = super().multiply(rows, outputs, quantized), rows.grouping
+        assert tokens is not None
+        assert places is not None
+        return [gather_sum(result, places, tokens, self.options)]
+
+    def gradient_of_x(
+        self, rows: _Rows, pairs: Sequence[Sequence[Stored]], dtype: Any
+    ) -> jax.Array:
+        return super().gradient_of_x(rows.in_place, pairs, dtype)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fp8Fused(Fused):
     """`bind` runs it in FP8. No primitive holds it."""
@@ -133,12 +162,23 @@ class Fp8Fused(Fused):
 
     def bind(self, *operands: jax.Array) -> list[jax.Array]:
         require_plain_layout(self)
-        (x, weights, inputs), grouping = self.apart(vary_like(operands))
+        given, grouping = self.apart(vary_like(operands))
+        return self._run(_RaggedLayer, Arguments(*given), grouping)
+
+    def combined(self, x: jax.Array, w: jax.Array, grouping: Grouping) -> jax.Array:
+        """For each token, the sum of its rows of the bare product."""
+        x, w, *indices = vary_like([x, w, *grouping.operands])
+        return self._run(_CombiningLayer, Arguments(x, [w]), Grouping(*indices))[0]
+
+    def _run(
+        self, layer: type[_RaggedLayer], given: Arguments, grouping: Grouping
+    ) -> list[jax.Array]:
+        x, weights, _ = given
         length = (x if grouping.tokens is None else grouping.tokens).shape[0]
         options = self.options.noting(*notes_on_epilogue(self))
         how = self.recipe, (False, self.form is Form.NN), (x.dtype, weights[0].dtype), self.dtype
         rows = _Rows.of(grouping, length, is_padded=self.is_padded)
-        return _RaggedLayer(*how, options, self.outputs, self)(rows, Arguments(x, weights, inputs))
+        return layer(*how, options, self.outputs, self)(rows, given)
 
 
 def multiply_groups_in_fp8(
