@@ -70,7 +70,7 @@ DIFFERENTIABLE = {
         x, experts, experts, experts.mT, labels.reshape(16, 1), scales
     ),
     "linear in groups with fp8": lambda x, experts, bias, sizes: nv.linear(
-        x, experts, bias, activation=jax.nn.relu, group_sizes=sizes, fp8="row"
+        x, experts, bias, activation=jnp.tanh, group_sizes=sizes, fp8="row"
     ),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),
