@@ -70,7 +70,7 @@ def _normed(x: jax.Array) -> jax.Array:
 
 
 def _loss(recipe: str | None, sizes: Sizes, parameters: Any, passages: jax.Array) -> jax.Array:
-    """Every weight but the router's takes the recipe. Each head prefers near bytes at its own rate."""
+    """The recipe is for all but the router. Each head prefers near bytes at its own rate."""
     product: Any = functools.partial(nv.fp8.matmul, recipe=recipe) if recipe else jnp.matmul
     parameters = jax.tree.map(lambda x: x.astype(jnp.bfloat16), parameters)
     distances = jnp.arange(sizes.length) - jnp.arange(sizes.length)[:, None]

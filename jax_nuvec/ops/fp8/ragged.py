@@ -129,7 +129,7 @@ class _RaggedLayer(Layer):
 
 @dataclass(frozen=True)
 class _CombiningLayer(_RaggedLayer):
-    """A bare product whose rows are summed by token. Its cotangent is gathered as it is quantised."""
+    """A bare product whose rows are summed by token. Quantising gathers its cotangent."""
 
     def quantize(self, rows: _Rows, name: str, array: jax.Array, *copies: bool) -> Copies:
         if name != "cotangent":
