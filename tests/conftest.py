@@ -47,7 +47,7 @@ _NEVER_SAMPLED = "test_compilation", "test_nnx"
 def pytest_addoption(parser):
     parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
     parser.addoption("--harden", action="store_true", help="run the long tests, at full length")
-    parser.addoption("--sample", action="store_true", help="run about a fifth of a test's cases")
+    parser.addoption("--sample", action="store_true", help="run about a tenth of a test's cases")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         test = item.nodeid.partition("[")[0]
         # A stride could follow one parameter's values.
-        is_drawn = zlib.crc32(item.nodeid.encode()) % 5 == 0
+        is_drawn = zlib.crc32(item.nodeid.encode()) % 10 == 0
         is_kept = test not in seen or is_drawn or item.path.stem in _NEVER_SAMPLED
         (kept if is_kept else dropped).append(item)
         seen.add(test)

@@ -36,7 +36,12 @@ MODES = {
     "enable_x64": lambda: [jax.enable_x64(True)],
 }
 # As in plain JAX, a backward pass outside jit sends these functions' constants to the device.
-_WITH_CONSTANTS = "linear", "fused_matmul", "elementwise with a keyword"
+_WITH_CONSTANTS = (
+    "linear",
+    "fused_matmul",
+    "elementwise with a keyword",
+    "linear in groups with fp8",
+)
 
 
 def _pulled_back(call):

@@ -133,7 +133,9 @@ class _Softmax(NamedTuple):
 
 
 def _softmax(steps: Steps, spans: Spans, class_axes: tuple[Hashable, ...]) -> _Softmax:
-    largest = lax.pmax(spans.maxima.max(0), class_axes)
+    largest = spans.maxima.max(0)
+    # Inside a shard_map, JAX 0.10 refuses a maximum over no axes.
+    largest = lax.pmax(largest, class_axes) if class_axes else largest
     # A reference may lie far below its span's logits, so the whole factor could underflow.
     roots = jnp.exp((steps.references(spans.maxima) - largest[None]) / 2)
     others = steps.sum_over_spans(spans.others * roots * roots)
