@@ -3,6 +3,7 @@
 import functools
 from types import SimpleNamespace
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,19 @@ c64 = np.dtype(jnp.complex64)
 # Of a sum's error, as fractions of the sum of its terms' sizes.
 F32_SUM = 2.0**-18
 TF32_SUM = 2.0**-10
+
+
+def examples(on_gpu, elsewhere):
+    """Hypothesis's settings. On a GPU each example compiles for seconds, so workers share them."""
+    if not ON_GPU:
+        return hypothesis.settings(max_examples=elsewhere)
+
+    def in_parts(test):
+        # Each case draws its own, after the simplest, which all draw.
+        test = pytest.mark.usefixtures("part")(hypothesis.settings(max_examples=11)(test))
+        return pytest.mark.parametrize("part", range(on_gpu // 10))(test)
+
+    return in_parts
 
 
 def import_nnx():

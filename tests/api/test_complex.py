@@ -15,13 +15,14 @@ from checks import (
     assert_product,
     bf16,
     c64,
+    examples,
     f32,
     like,
     normal,
     normals,
     widened,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_nuvec as nv
@@ -36,7 +37,7 @@ FORMS = {
 }
 
 
-@settings(max_examples=60 if ON_GPU else 12)
+@examples(on_gpu=60, elsewhere=12)
 @given(
     sizes=st.tuples(*[st.sampled_from([1, 2, 7, 64, 131])] * 3),
     batches=st.sampled_from([((), ()), ((3,), (3,)), ((), (3,)), ((2, 1), (3,))]),

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from checks import DTYPES, ON_GPU, bf16, f16, f32, like, normal, widened
-from hypothesis import given, settings
+from checks import DTYPES, ON_GPU, bf16, examples, f16, f32, like, normal, widened
+from hypothesis import given
 from hypothesis import strategies as st
 from losses import (
     Expected,
@@ -44,7 +44,7 @@ def _total_error(actual, expected):
     return np.linalg.norm(widened(actual) - expected.value)
 
 
-@settings(max_examples=60 if ON_GPU else 12)
+@examples(on_gpu=60, elsewhere=12)
 @given(
     st.integers(0, 2**32),
     st.tuples(sizes_up_to(600), sizes_up_to(200), sizes_up_to(3000)),
@@ -63,7 +63,7 @@ def test_random_heads_agree_with_float64(seed, sizes, dtype, spread, is_tied, ke
     assert_loss_is_right(*head, weights=weights, is_tied=is_tied, **keywords)
 
 
-@settings(max_examples=30 if ON_GPU else 5)
+@examples(on_gpu=30, elsewhere=5)
 @given(
     st.integers(0, 2**32),
     st.tuples(st.sampled_from([256, 300]), st.integers(48, 200), st.integers(500, 5000)),

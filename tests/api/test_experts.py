@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import DTYPES, ON_GPU, assert_like_float64, bf16, f16, f32, like, normal
+from checks import DTYPES, ON_GPU, assert_like_float64, bf16, examples, f16, f32, like, normal
 from expert_layers import (
     assert_step_is_right,
     clamped_glu,
@@ -15,7 +15,7 @@ from expert_layers import (
     smooth_glu,
     step_of,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from problems import sizes_up_to
 
@@ -37,7 +37,7 @@ def kernels(request):
         request.getfixturevalue("emulated")
 
 
-@settings(max_examples=40 if ON_GPU else 5)
+@examples(on_gpu=40, elsewhere=5)
 @given(
     st.integers(0, 2**32),
     st.tuples(
