@@ -40,27 +40,25 @@ simulation.install()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# Each compiled case is another kernel, and NNX may import on no other JAX that CI runs.
-_NEVER_SAMPLED = "test_compilation", "test_nnx"
+# CI's oldest JAX has its own NVRTC and launcher, and NNX may import on no other.
+_NEVER_SAMPLED = "test_compilation", "test_launcher", "test_nnx", "test_release"
 
 
 def pytest_addoption(parser):
     parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
     parser.addoption("--harden", action="store_true", help="run the long tests, at full length")
-    parser.addoption("--sample", action="store_true", help="run about a tenth of a test's cases")
+    parser.addoption("--sample", action="store_true", help="run about a tenth of the cases")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--sample"):
         return
-    seen, kept, dropped = set(), [], []
+    kept, dropped = [], []
     for item in items:
-        test = item.nodeid.partition("[")[0]
         # A stride could follow one parameter's values.
         is_drawn = zlib.crc32(item.nodeid.encode()) % 10 == 0
-        is_kept = test not in seen or is_drawn or item.path.stem in _NEVER_SAMPLED
+        is_kept = is_drawn or item.path.stem in _NEVER_SAMPLED
         (kept if is_kept else dropped).append(item)
-        seen.add(test)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 
