@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -32,6 +33,18 @@ def one_by_one(function: Rule, operands: Sequence[Any], axes: Sequence[Any]) -> 
     of_mapped = of_chosen(function, moved, mapped)
     results = lax.map(lambda x: of_mapped(*x), [moved[i] for i in mapped])
     return results, [0] * len(results)
+
+
+def dce_rule(keeping: Callable[[Any, Sequence[bool]], Any]) -> Rule:
+    """`keeping(product, used)` is the parameter for those results, or None if all must stay."""
+
+    def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+        if any(used) and not all(used) and (kept := keeping(eqn.params["product"], used)):
+            eqn = eqn.replace(outvars=list(compress(eqn.outvars, used)), params={"product": kept})
+        return [any(used)] * len(eqn.invars), eqn if any(used) else None
+
+    return rule
 
 
 def define(

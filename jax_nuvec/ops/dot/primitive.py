@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax_nuvec.epilogue.evaluation import to_front, vary_like
 from jax_nuvec.ops.base.lowering import NoKernel, NoShardedKernel, refuse_fall_back
 from jax_nuvec.ops.base.precision import in_product_dtypes
-from jax_nuvec.ops.base.primitive import define, types_of
+from jax_nuvec.ops.base.primitive import dce_rule, define, types_of
 from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot.lowering import UNREDUCED, ProductLowering
 from jax_nuvec.ops.dot.reference import NO_EPILOGUE, Product, reference
@@ -138,18 +138,14 @@ def _batch(
     return all_outputs(product, a, *weights, *leading), result_axes
 
 
-def _without_unread_outputs(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _keeping(product: Product, used: Sequence[bool]) -> Product | None:
     """The forward pass of a checkpoint reads no saved pre-activation."""
-    eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
-    if (product := eqn.params["product"]).saved and not any(used[1:]):
-        params = {"product": replace(product, outputs=product.outputs[:1])}
-        eqn = eqn.replace(outvars=eqn.outvars[:1], params=params)
-    elif product.is_forked and any(used) and not all(used):
-        stacks_pair = product.stacks_pair and used[0]
-        outputs = compress(product.outputs, [used[0]] * product.stacks_pair + list(used))
-        params = {"product": replace(product, outputs=tuple(outputs), stacks_pair=stacks_pair)}
-        eqn = eqn.replace(outvars=list(compress(eqn.outvars, used)), params=params)
-    return [any(used)] * len(eqn.invars), eqn if any(used) else None
+    if product.saved and not any(used[1:]):
+        return replace(product, outputs=product.outputs[:1])
+    if not product.is_forked:
+        return None
+    outputs = compress(product.outputs, [used[0]] * product.stacks_pair + list(used))
+    return replace(product, outputs=tuple(outputs), stacks_pair=product.stacks_pair and used[0])
 
 
 def _is_unreduced(*operands: Any, product: Product) -> bool:
@@ -175,7 +171,7 @@ product_p = define(
     multiple_results=True,
     for_eager_calls=lambda product: {"product": product.primal},
 )
-partial_eval.dce_rules[product_p] = _without_unread_outputs
+partial_eval.dce_rules[product_p] = dce_rule(_keeping)
 product_p.is_high = _is_unreduced  # type: ignore[method-assign]
 product_p.to_lojax = _rewrite_unreduced  # type: ignore[method-assign]
 absorption.ABSORBERS[product_p.name] = absorption.Absorber(

@@ -25,7 +25,6 @@ from jax_nuvec.ops.fp8.quantize.gathering import quantize_rows
 from jax_nuvec.ops.fp8.quantize.primitive import Stored, quantize_copies
 from jax_nuvec.ops.fp8.quantize.reference import Quantization
 from jax_nuvec.ops.fp8.recipes import Recipe
-from jax_nuvec.ops.gather_sum.primitive import gather_sum
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.fused_autodiff import biased
 from jax_nuvec.ops.ragged.groups import Grouping, search, taken
@@ -118,10 +117,7 @@ class _RaggedLayer(Layer):
         for a, b in pairs:
             total = multiply_fused(product, *a, *b, *total, rows.grouping.sizes)
             product = replace(product, outputs=(biased(1),))
-        _, tokens, places = rows.grouping
-        if tokens is None or places is None:
-            return total[0]
-        return gather_sum(total[0], places, tokens, self.options)
+        return rows.grouping.combined(total[0], self.options)
 
     def gradient_of_w(self, rows: _Rows, pair: Sequence[Stored], dtype: Any) -> jax.Array:
         return rows.sum_in_groups(pair, dtype, self.options)
@@ -141,10 +137,8 @@ class _CombiningLayer(_RaggedLayer):
     def multiply(
         self, rows: _Rows, outputs: tuple[Epilogue, ...], quantized: Arguments
     ) -> list[jax.Array]:
-        (result,), (_, tokens, places) = super().multiply(rows, outputs, quantized), rows.grouping
-        assert tokens is not None
-        assert places is not None
-        return [gather_sum(result, places, tokens, self.options)]
+        (result,) = super().multiply(rows, outputs, quantized)
+        return [rows.grouping.combined(result, self.options)]
 
     def gradient_of_x(
         self, rows: _Rows, pairs: Sequence[Sequence[Stored]], dtype: Any

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,7 +14,7 @@ from jax_nuvec.gemm.planner import candidates
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.mixed import must_widen
-from jax_nuvec.ops.base.primitive import define, types_of
+from jax_nuvec.ops.base.primitive import dce_rule, define, types_of
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.derivative import transpose_of
@@ -120,14 +119,6 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, product: Com
     return results, [0] * len(results)
 
 
-def _without_unread_results(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """The forward pass of a checkpoint reads no saved pre-activation."""
-    eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
-    if any(used) and not all(used) and (product := eqn.params["product"].keeping(used)):
-        eqn = eqn.replace(outvars=list(compress(eqn.outvars, used)), params={"product": product})
-    return [any(used)] * len(eqn.invars), eqn if any(used) else None
-
-
 def _partial_eval(trace: Any, *tracers: Any, product: Compound) -> Any:
     """Some results may be known though others are not."""
     if all(x.is_known() for x in tracers):
@@ -148,5 +139,5 @@ ad.primitive_jvps[compound_p] = lambda primals, tangents, product: product.jvp(p
 ad.primitive_transposes[compound_p] = lambda given, *operands, product: transpose_of(
     product.definition, given, operands
 )
-partial_eval.dce_rules[compound_p] = _without_unread_results
+partial_eval.dce_rules[compound_p] = dce_rule(lambda product, used: product.keeping(used))
 partial_eval.custom_partial_eval_rules[compound_p] = _partial_eval

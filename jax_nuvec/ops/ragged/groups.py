@@ -37,6 +37,12 @@ class Grouping(NamedTuple):
             return a
         return gather_sum(a, self.tokens, self.rows, options)
 
+    def combined(self, values: jax.Array, options: Options) -> jax.Array:
+        """The transpose of `gathered`: each token's sum of its rows."""
+        if self.tokens is None or self.rows is None:
+            return values
+        return gather_sum(values, self.rows, self.tokens, options)
+
     def in_groups(self, length: int) -> jax.Array:
         """As a column, whether each row is in one."""
         total = group_ends(self.sizes, length).max(initial=0)

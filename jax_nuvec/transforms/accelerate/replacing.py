@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,7 @@ from jax_nuvec.transforms.accelerate.fusion import regions
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph
 from jax_nuvec.transforms.accelerate.fusion.region import Region
 from jax_nuvec.transforms.accelerate.fusion.tracing import run_region
-from jax_nuvec.transforms.accelerate.quantizing import Fp8Products, fp8_products
+from jax_nuvec.transforms.accelerate.quantizing import fp8_products
 from jax_nuvec.transforms.accelerate.rules import Rules
 from jax_nuvec.transforms.checkpointing import named_for_saving, needs_name
 from jax_nuvec.transforms.lax_products import (
@@ -127,36 +127,37 @@ def _stand_ins(graph: Graph, region: Region, eqns: list[JaxprEqn]) -> dict[int, 
     return {member: [] for member in region.members} | {max(region.members): eqns}
 
 
+def _take_first(
+    options: Options,
+    jaxpr: Jaxpr,
+    graph: Graph,
+    index: int,
+    offered: Iterable[Region],
+    symmetry: Symmetry | None = None,
+    recipe: Recipe | None = None,
+) -> dict[int, list[JaxprEqn]]:
+    """The stand-ins for the first region that a product of ours can replace, if there is one."""
+    for region in offered:
+        with contextlib.suppress(Untranslatable):
+            eqns = _replacement(options, jaxpr, graph, region, symmetry, recipe)
+            return _stand_ins(graph, region, eqns)
+    if is_ragged(graph.eqns[index]):
+        with contextlib.suppress(Untranslatable):
+            return _stand_in_for_ragged(options, graph, index, recipe)
+    return {}
+
+
 def _take(
     rules: Rules, jaxpr: Jaxpr, graph: Graph, index: int, symmetry: Symmetry | None
 ) -> dict[int, list[JaxprEqn]]:
     """What stands in for each equation that the product at this place concerns."""
     dot, options = graph.eqns[index], rules.options
     if (reason := why_left(dot)) is None:
-        for region in regions(graph, index, may_merge=rules.may_merge):
-            with contextlib.suppress(Untranslatable):
-                eqns = _replacement(options, jaxpr, graph, region, symmetry)
-                return _stand_ins(graph, region, eqns)
-        if is_ragged(dot):
-            with contextlib.suppress(Untranslatable):
-                return _stand_in_for_ragged(options, graph, index)
+        offered = regions(graph, index, may_merge=rules.may_merge)
+        if taken := _take_first(options, jaxpr, graph, index, offered, symmetry):
+            return taken
         reason = _NO_SUCH_TYPE
     return {index: mark_as_left(dot, reason, options)}
-
-
-def _take_in_fp8(
-    rules: Rules, jaxpr: Jaxpr, graph: Graph, index: int, products: Fp8Products
-) -> dict[int, list[JaxprEqn]]:
-    """As `_take`, but with nothing if no FP8 product has its type."""
-    recipe = products.recipes[index]
-    for region in products.regions(graph, index, may_merge=rules.may_merge):
-        with contextlib.suppress(Untranslatable):
-            eqns = _replacement(rules.options, jaxpr, graph, region, None, recipe)
-            return _stand_ins(graph, region, eqns)
-    if is_ragged(graph.eqns[index]):
-        with contextlib.suppress(Untranslatable):
-            return _stand_in_for_ragged(rules.options, graph, index, recipe)
-    return {}
 
 
 def _without_unread(
@@ -227,7 +228,9 @@ def replace_products(
     in_fp8 = fp8_products(rules, graph, recipes, list(options), jaxpr.outvars)
     for index in options:
         if index in recipes and index not in stand_ins:
-            stand_ins |= _take_in_fp8(rules, jaxpr, graph, index, in_fp8)
+            offered = in_fp8.regions(graph, index, may_merge=rules.may_merge)
+            recipe = in_fp8.recipes[index]
+            stand_ins |= _take_first(rules.options, jaxpr, graph, index, offered, recipe=recipe)
             options[index] = rules.options.noting(f"not FP8, since {_NO_SUCH_TYPE}")
         if index not in stand_ins:
             # A product that a gate took in would lose its own FP8 recipe.

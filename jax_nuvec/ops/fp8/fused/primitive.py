@@ -9,7 +9,7 @@ import jax
 from jax.interpreters import ad, partial_eval
 
 from jax_nuvec.epilogue.evaluation import to_front, vary_like
-from jax_nuvec.ops.base.primitive import define, one_by_one
+from jax_nuvec.ops.base.primitive import dce_rule, define, one_by_one
 from jax_nuvec.ops.fp8.base import refuse_derivative
 from jax_nuvec.ops.fp8.fused.lowering import FusedLowering
 from jax_nuvec.ops.fp8.fused.reference import FusedScaled
@@ -26,16 +26,11 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, product: Fus
     return results, [0] * len(results)
 
 
-def _without_unread_outputs(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _keeping(product: FusedScaled, used: Sequence[bool]) -> FusedScaled:
     """A linear epilogue's derivative reads no saved pre-activation."""
-    eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
-    if any(used) and not all(used):
-        product = eqn.params["product"]
-        params = {"product": replace(product, outputs=tuple(compress(product.outputs, used)))}
-        eqn = eqn.replace(outvars=list(compress(eqn.outvars, used)), params=params)
-    return [any(used)] * len(eqn.invars), eqn if any(used) else None
+    return replace(product, outputs=tuple(compress(product.outputs, used)))
 
 
 fused_scaled_p = define("nuvec_fused_scaled_product", FusedLowering, _batch, multiple_results=True)
 ad.primitive_jvps[fused_scaled_p] = refuse_derivative
-partial_eval.dce_rules[fused_scaled_p] = _without_unread_outputs
+partial_eval.dce_rules[fused_scaled_p] = dce_rule(_keeping)
