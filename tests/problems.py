@@ -149,11 +149,15 @@ def run_all(problem, program, buffers):
     likes = [
         jax.ShapeDtypeStruct((elements(problem, x),), DTYPES[x.dtype]) for x in problem.results
     ]
+    return [view(x, problem, problem.result) for x in run_flat(program, buffers, likes)]
+
+
+def run_flat(program, buffers, likes):
     if ON_GPU:
         results = jax.jit(lambda *xs: run_program(GEMM_TARGET, program, xs, likes))(*buffers)
     else:
         results = emulation.run_program(program, buffers, likes)
-    return [view(np.asarray(x), problem, problem.result) for x in results]
+    return list(map(np.asarray, results))
 
 
 def run(problem, program, buffers):

@@ -40,7 +40,9 @@ def _multiplying_us(plan: Plan, device: Device, rates: Rates) -> float:
         waves * demand.latency_cycles,
     )
     in_l2 = l2_bytes * max(most / gpu.sm_bytes_per_cycle, average / gpu.l2_bytes_per_cycle)
-    memory_bytes: float = sum(map(problem.bytes_of, (*problem.results, *problem.operands[2:])))
+    copies = (x for array in problem.quantized for x in array.copies)
+    streamed = *problem.results, *copies, *problem.operands[2:]
+    memory_bytes: float = sum(map(problem.bytes_of, streamed))
     for operand, reading in zip((problem.a, problem.b), demand.readings, strict=True):
         overhead = gpu.memory_row_bytes / reading.row_bytes if reading.cuts_rows else 0
         memory_bytes += problem.bytes_of(operand) * (1 + overhead)

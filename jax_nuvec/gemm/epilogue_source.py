@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from jax_nuvec.gemm.arguments import matrix_struct
 from jax_nuvec.gemm.problem import Matrix, Problem, Rest
-from jax_nuvec.runtime.arguments import Member, Struct
+from jax_nuvec.runtime.arguments import Member, Members, Struct
 from jax_nuvec.runtime.source import Component, Settings
 
 
@@ -55,6 +55,26 @@ def _reductions(problem: Problem) -> Component:
     return Component({"reductions": results}, settings, {"reductions": source})
 
 
+def _quantizing(problem: Problem) -> Component:
+    """For kernels/epilogue/quantizing.cuh. The members are `Epilogue`'s."""
+    arrays = problem.quantized
+    settings: Settings = {"QUANTIZED": len(arrays)}
+    if not arrays:
+        return Component({}, settings, {"quantizing": "class QuantizingSink;"})
+    settings |= {
+        "Format": arrays[0].copies[0].dtype,
+        "STRAIGHT_COPIES": sum(bool(x.straight) << i for i, x in enumerate(arrays)),
+        "TRANSPOSED_COPIES": sum(bool(x.transposed) << i for i, x in enumerate(arrays)),
+    }
+    # One that is not written holds the place of one that is missing.
+    copies = [copy for x in arrays for copy in (x.copies[0], x.copies[-1])]
+    members: Members = {
+        "values": [matrix_struct(x, "char") for x in copies],
+        "scales": [matrix_struct(x.scales.matrix if x.scales else x, "f32") for x in copies],
+    }
+    return Component(members, settings, {"quantizing": '#include "epilogue/quantizing.cuh"'})
+
+
 def epilogue(problem: Problem, staged: Mapping[int, int] = MappingProxyType({})) -> Component:
     """`staged` has the offset in a warp's staging of each input that passes through it."""
     inputs = {f"input{i}": _input(matrix) for i, matrix in enumerate(problem.inputs)}
@@ -88,9 +108,9 @@ struct Epilogue {{
     return {{{"".join(f"{{{name}, window, staging}}," for name in inputs)}}};
   }}
 }};"""
-    reducing = _reductions(problem)
+    reducing, quantizing = _reductions(problem), _quantizing(problem)
     return Component(
-        {"epilogue": Struct("Epilogue", {**inputs, **reducing.members})},
-        {"OUTPUTS": len(problem.outputs), **reducing.settings},
-        {"epilogue": source, **reducing.sources},
+        {"epilogue": Struct("Epilogue", {**inputs, **reducing.members, **quantizing.members})},
+        {"OUTPUTS": len(problem.outputs), **reducing.settings, **quantizing.settings},
+        {"epilogue": source, **reducing.sources, **quantizing.sources},
     )

@@ -56,7 +56,7 @@ def _may_swap(problem: Problem) -> bool:
 
 def _may_split(problem: Problem) -> bool:
     """The parts of a ragged K take the one batch axis that may follow the groups."""
-    if problem.gate or problem.second or (problem.groups and problem.a.scales):
+    if problem.gate or problem.second or problem.quantized or (problem.groups and problem.a.scales):
         return False
     return not problem.groups or (problem.is_ragged_in_k and len(problem.batch) == 1)
 
@@ -89,8 +89,8 @@ def _build_oriented(choice: Choice, problem: Problem, device: Device) -> Plan | 
     is_final = depth >= problem.k and not (problem.reductions and choice.method.is_guarded)
     kernel = backend.build(choice, problem, device) if is_final else None
     if not is_final or (kernel and problem.reductions and not backend.reduces_rows(kernel)):
-        # The pass that reduces knows no groups.
-        if problem.is_ragged_in_m:
+        # The pass that reduces knows no groups, and cannot quantise.
+        if problem.is_ragged_in_m or problem.quantized:
             return None
         kernel = backend.build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel)

@@ -245,6 +245,30 @@ class Reduction(NamedTuple):
     """Otherwise it is a sum. Both keep a NaN."""
 
 
+class Quantized(NamedTuple):
+    """A result of the epilogue that is written as FP8, with a scale for each SCALE_BLOCK of a row.
+
+    A copy in f32, without scales, takes only the largest magnitude of each such block.
+    """
+
+    straight: Matrix | None
+    transposed: Matrix | None
+    """N × M. Each group of a ragged M must then be whole blocks."""
+    expression: str
+    rounded_to: str
+    """First. It has 16 bits, and is the outputs' dtype too."""
+
+    @property
+    def copies(self) -> tuple[Matrix, ...]:
+        return tuple(filter(None, (self.straight, self.transposed)))
+
+    @property
+    def matrix(self) -> Matrix:
+        """The one with the last buffer."""
+        last = self.copies[-1]
+        return last.scales.matrix if last.scales else last
+
+
 @dataclass(frozen=True)
 class Problem:
     """Each output is a function of `a @ b.T` and the inputs. `a` is M × K, and `b` is N × K.
@@ -274,6 +298,8 @@ class Problem:
     """64 or 128."""
     second: tuple[Matrix, ...] = ()
     """Another `a` and `b`, laid out alike, whose product is added to the same accumulators."""
+    quantized: tuple[Quantized, ...] = ()
+    """For an FP8 product whose N is a multiple of 16. Their copies have one dtype."""
 
     @property
     def parts(self) -> int:
@@ -309,7 +335,8 @@ class Problem:
     @property
     def is_compound(self) -> bool:
         """Whether it may have no plan, and must then be run as plainer problems."""
-        return bool(self.gate or self.second or self.gathers or (self.groups and self.reductions))
+        has_more_to_load = self.gate or self.second or self.gathers
+        return bool(has_more_to_load or self.quantized or (self.groups and self.reductions))
 
     @property
     def weights(self) -> tuple[Matrix, ...]:
@@ -321,17 +348,17 @@ class Problem:
         if self.outputs:
             return self.outputs[0].matrix
         pitch, strides = round_up(self.n, self.span), (0,) * len(self.batch)
-        buffer = self.reductions[0].matrix.buffer
-        return Matrix(self.a.dtype, self.m, pitch, pitch, 1, strides, buffer)
+        dtype = self.quantized[0].rounded_to if self.quantized else self.a.dtype
+        return Matrix(dtype, self.m, pitch, pitch, 1, strides, self.sinks[0].matrix.buffer)
 
     @property
     def results(self) -> tuple[Matrix, ...]:
         return tuple(output.matrix for output in self.outputs)
 
     @property
-    def sinks(self) -> tuple[Output | Reduction, ...]:
+    def sinks(self) -> tuple[Output | Reduction | Quantized, ...]:
         """All that the epilogue gives, in the order of the buffers."""
-        return *self.outputs, *self.reductions
+        return *self.outputs, *self.reductions, *self.quantized
 
     @property
     def destinations(self) -> tuple[Matrix, ...]:
@@ -396,6 +423,10 @@ class Problem:
                 numbered, scales=scales and scales._replace(matrix=number(scales.matrix))
             )
 
+        def of_copies(x: Quantized) -> Quantized:
+            straight, transposed = (y and number(y) for y in (x.straight, x.transposed))
+            return x._replace(straight=straight, transposed=transposed)
+
         def of_groups(groups: Groups) -> Groups:
             sizes, *_ = itertools.islice(numbers, 1 + groups.gathers)
             return groups._replace(buffer=sizes)
@@ -410,6 +441,7 @@ class Problem:
             groups=self.groups and of_groups(self.groups),
             outputs=tuple(x._replace(matrix=number(x.matrix)) for x in self.outputs),
             reductions=tuple(x._replace(matrix=number(x.matrix)) for x in self.reductions),
+            quantized=tuple(map(of_copies, self.quantized)),
         )
 
     def of_one_array(self) -> Self:

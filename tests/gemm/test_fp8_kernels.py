@@ -1,17 +1,29 @@
 """The FP8 main loop, on the GPU or the emulator."""
 
+import itertools
 import random
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from checks import assert_close, widened
 from emulation.plugin import runs_kernels, slow_to_emulate
-from fp8_checks import FP8_SUM, GRANULARITIES, quantized, real, uneven
-from problems import crowded, draw_plan, make_problem, plan_for, run_all, with_groups, with_outputs
+from fp8_checks import FP8_SUM, GRANULARITIES, assert_same_bits, quantized, real, uneven
+from problems import (
+    DTYPES,
+    crowded,
+    draw_plan,
+    make_problem,
+    plan_for,
+    run_all,
+    run_flat,
+    with_groups,
+    with_outputs,
+)
 
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Scales
+from jax_nuvec.gemm.problem import Accuracy, Matrix, Quantized, Scales
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.precision import FP8_DTYPES
@@ -97,3 +109,47 @@ def test_each_ragged_group_has_its_own_scales(h100, rng):
     (a,), b = (real(*pair) for pair in buffers)
     own = np.concatenate([b.repeat(sizes, 0), np.zeros((30, 136, 256))])
     assert_close(result[0], np.matvec(own, a), np.matvec(abs(own), abs(a)), FP8_SUM)
+
+
+def _copy(dtype, count, rows, k):
+    """Its matrix, and the types of its buffers."""
+    pitch, blocks = -(-k // 16) * 16, -(-k // 128)
+    scales = Matrix("f32", rows, blocks, 1, rows, (rows * blocks,))
+    of_scales = jax.ShapeDtypeStruct((count, blocks, rows), np.float32)
+    if dtype == "f32":
+        return scales, [of_scales]
+    values = Matrix(dtype, rows, k, pitch, 1, (rows * pitch,), scales=Scales(scales))
+    return values, [jax.ShapeDtypeStruct((count, rows, pitch), FP8_DTYPES[dtype]), of_scales]
+
+
+@pytest.mark.parametrize(
+    "seed", [x if x in (0, 7, 11) else pytest.param(x, marks=slow_to_emulate) for x in range(36)]
+)
+def test_an_epilogue_quantises_what_it_would_store(h100, rng, seed):
+    dice, dtype = random.Random(seed), ("e4m3", "e5m2", "f32")[seed % 3]
+    wanted = [(False, True), (False,), (True,), (False, True)][seed % 4]
+    m, n, count = dice.randint(65, 300), 16 * dice.randint(7, 24), dice.choice([1, 2])
+    more = {"count": count, "result": dice.choice(["bf16", "f16"]), "is_gated": seed % 5 < 2}
+    problem, buffers = _problem(rng, "e4m3*e4m3", (m, n, 144), GRANULARITIES[2:], **more)
+    if seed % 2:
+        buffers[0][0][0, m // 2, 0] = np.nan
+    arrays, likes = [], [jax.ShapeDtypeStruct((count, m, n), DTYPES[more["result"]])]
+    likes *= len(problem.outputs)
+    for output in problem.outputs:
+        copies = {x: _copy(dtype, count, *(m, n)[:: -1 if x else 1]) for x in wanted}
+        matrices = (copies[x][0] if x in copies else None for x in (False, True))
+        arrays.append(Quantized(*matrices, output.expression, more["result"]))
+        likes += [x for _, own in copies.values() for x in own]
+    problem = replace(problem, quantized=tuple(arrays)).numbered()
+    plan = draw_plan(dice, problem, crowded(h100), Constraints(), ("tile", "cluster"))
+    results = run_flat(gemm_program(plan, crowded(h100)), [*itertools.chain(*buffers)], likes)
+    expected = []
+    for stored, is_transposed in itertools.product(results[: len(arrays)], wanted):
+        x = np.float32(stored.mT if is_transposed else stored)
+        if dtype == "f32":
+            expected.append(np.maximum.reduceat(abs(x), range(0, x.shape[-1], 128), -1).mT)
+        else:
+            x = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)])
+            values, scales = quantized(x, (1, 128), FP8_DTYPES[dtype])
+            expected += values, scales.mT
+    assert_same_bits(results[len(arrays) :], expected)

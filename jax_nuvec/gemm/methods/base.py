@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax_nuvec.gemm.passes.repack import repacked
 from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem
-from jax_nuvec.gemm.tiling import TileSizes
+from jax_nuvec.gemm.tiling import Tile, TileSizes
 from jax_nuvec.gemm.workspace import Workspace
 from jax_nuvec.runtime.source import Settings
 
@@ -42,6 +42,10 @@ class WgmmaLoop(NamedTuple):
     """Whether both operands must lie so, and be aligned, since no pass copies them."""
     widest_promotion: int = 0
     """If not 0, each step's sums are added from other registers, this many columns at most."""
+    promotion_cycles: Callable[[Problem, int], float] = lambda problem, wgmma_n: 0
+    """For each column of a warpgroup's step."""
+    staged_scales: Callable[[Problem, Tile, int], list[int]] = lambda problem, tile, wgmma_n: []
+    """For each operand whose scales an assistant warp loads, how many a stage holds."""
     settings: Callable[[Problem, int], Settings] = lambda problem, wgmma_n: {}
     """Those of the main loop that depend on the width of a wgmma."""
     rounds_on_load: bool = False

@@ -15,6 +15,6 @@ void for_each_output(Visit visit) {
 // Defines `struct Epilogue`: its inputs, operator()(output, sum, window, row, column, other), and
 // prefetch(window, staging), which gives the same operator over prefetched and staged inputs. Both
 // have begin_subtile(window, index). `other` is the gate's accumulator, or a complex value's other
-// part. Row reductions count as outputs after the OUTPUTS that are stored.
+// part. Row reductions, and then what is quantised, count after the OUTPUTS that are stored.
 // prefetch_matrices(window) brings the inputs that no registers hold into L2.
 #include "generated/epilogue.cuh"

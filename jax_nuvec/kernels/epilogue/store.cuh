@@ -9,7 +9,8 @@
 #include "mainloop/accumulators.cuh"
 #include "ptx/tma.cuh"
 
-// Declares ReducingEpilogue, and defines it if there are REDUCTIONS.
+// These declare ReducingEpilogue and QuantizingSink, and define those that the epilogue has.
+#include "generated/quantizing.cuh"
 #include "generated/reductions.cuh"
 
 class WarpTileStore {
@@ -45,19 +46,20 @@ class WarpTileStore {
   void accept(const Accumulators& acc, Finish& epilogue, const Anywhere& anywhere,
               const Tile& warp_tile) {
     flush();
-    if constexpr (MIRRORS) write<0, OUTPUTS, 0, MIRRORS>(acc, anywhere, warp_tile);
+    if constexpr (MIRRORS) write<0, OUTPUTS, 0, MIRRORS>(acc, anywhere, anywhere, warp_tile);
     // Shifted rows carry an overhang from one subtile to the next, in the one buffer.
     if constexpr (SHIFTS_ROWS)
-      for_each_output<1>(
-          [&](auto output) { write<output.VALUE, output.VALUE + 1, 0>(acc, epilogue, warp_tile); });
+      for_each_output<1>([&](auto output) {
+        write<output.VALUE, output.VALUE + 1, 0>(acc, epilogue, anywhere, warp_tile);
+      });
     if constexpr (REDUCTIONS > 0) {
       if (LAST_SPAN_IS_SHORT && warp_tile.column + WARP_TILE_N > Index(shape_.n)) {
-        write_reducing<LAST_SPAN_IS_SHORT>(acc, epilogue, anywhere.reductions, warp_tile);
+        write_reducing<LAST_SPAN_IS_SHORT>(acc, epilogue, anywhere, warp_tile);
       } else {
-        write_reducing<false>(acc, epilogue, anywhere.reductions, warp_tile);
+        write_reducing<false>(acc, epilogue, anywhere, warp_tile);
       }
     } else {
-      write<0, SHIFTS_ROWS ? 1 : OUTPUTS, HELD_SUBTILES>(acc, epilogue, warp_tile);
+      write<0, SHIFTS_ROWS ? 1 : OUTPUTS, HELD_SUBTILES>(acc, epilogue, anywhere, warp_tile);
     }
     held_count_ = HELD_SUBTILES;
   }
@@ -94,9 +96,12 @@ class WarpTileStore {
   }
 
   // The outputs from FIRST to END go side by side, so that they share their inputs and their steps.
-  template <int FIRST, int END, int HELD, bool MIRROR = false, class Finish>
-  void write(const Accumulators& acc, Finish& epilogue, const Tile& tile) {
+  template <int FIRST, int END, int HELD, bool MIRROR = false, class Finish, class Anywhere>
+  void write(const Accumulators& acc, Finish& epilogue, const Anywhere& anywhere,
+             const Tile& tile) {
     next_ = tile;
+    [[maybe_unused]]
+    typename Conditional<(QUANTIZED > 0), QuantizingSink, Finish*>::Type quantizing;
 #pragma unroll
     for (int index = 0; index < SUBTILES; ++index) {
       epilogue.begin_subtile({shape_, tile}, index);
@@ -107,12 +112,24 @@ class WarpTileStore {
           subtiles[output.VALUE].at[i / PER_WORD] =
               finish_word<MIRROR>(output, acc, epilogue, tile, index * PER_LANE + i);
         });
+        if constexpr (QUANTIZED > 0) {
+          constexpr int BEFORE = OUTPUTS + REDUCTIONS;
+          for_each_output<BEFORE, BEFORE + QUANTIZED>([&](auto output) {
+            const int first = index * PER_LANE + i;
+            quantizing.take(output.VALUE - BEFORE, first / PER_WORD,
+                            finish_word<false>(output, acc, epilogue, tile, first));
+          });
+        }
         if constexpr (REDUCTIONS > 0) {
 #pragma unroll
           for (int j = i; j < i + PER_WORD; ++j) epilogue.reduce(index * PER_LANE + j);
         }
       }
       next_.column = tile.column + index * SUBTILE_N;
+      // First, so that it need not wait for this subtile's stores to leave the staging.
+      if constexpr (QUANTIZED > 0)
+        if (quantizing.ends_a_block((index + 1) * SUBTILE_N))
+          quantizing.write(anywhere, shape_, next_, [&] { return idle_staging(); });
       if (index < SUBTILES - HELD) {
         write_subtiles<FIRST, END, MIRROR>(subtiles);
       } else {
@@ -123,11 +140,11 @@ class WarpTileStore {
     next_.column = tile.column + (SUBTILES - HELD) * SUBTILE_N;
   }
 
-  template <bool IS_CUT, class Finish>
-  void write_reducing(const Accumulators& acc, Finish& epilogue, const Matrix<f32>* reductions,
+  template <bool IS_CUT, class Finish, class Anywhere>
+  void write_reducing(const Accumulators& acc, Finish& epilogue, const Anywhere& anywhere,
                       const Tile& tile) {
-    ReducingEpilogue<Finish, IS_CUT> reducing(epilogue, acc, reductions, {shape_, tile});
-    write<0, OUTPUTS, HELD_SUBTILES>(acc, reducing, tile);
+    ReducingEpilogue<Finish, IS_CUT> reducing(epilogue, acc, anywhere.reductions, {shape_, tile});
+    write<0, OUTPUTS, HELD_SUBTILES>(acc, reducing, anywhere, tile);
   }
 
   // As many at a time as there are buffers. The compiler puts off an output's last steps until it

@@ -4,7 +4,8 @@
 // finds the scale of one row of a copy, which is a row or a column of the tile.
 //
 // A scale that SPANS_K covers more than a tile, so a first launch only MEASURES: it gathers the
-// largest magnitudes in `maxima`. Their bits are compared as integers, in which NaN is largest.
+// largest magnitudes in `maxima`.
+#include "ptx/fp8.cuh"
 #include "ptx/ptx.cuh"
 
 struct Copy {
@@ -17,46 +18,7 @@ struct Copy {
 
 constexpr int TILE = 128, PATCH = 8, PATCHES = TILE / PATCH;
 constexpr int PER_WORD = 4 / sizeof(Element), PIECES = PATCH * sizeof(Element) / 16;
-constexpr f32 LARGEST = IS_E5M2 ? 57344.0f : 448.0f, SMALLEST_SCALE = 0x1p-126f;
 static_assert(THREADS == PATCHES * PATCHES && THREADS == 2 * TILE);
-
-// The element-wise larger magnitudes of two words, with arbitrary signs.
-inline u32 larger_magnitudes(u32 x, u32 y) {
-  if constexpr (IS_SAME<Element, f16>) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-  } else if constexpr (IS_SAME<Element, bf16>) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-  } else {
-    f32 larger = fabsf(__uint_as_float(x));
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(larger) : "f"(fabsf(__uint_as_float(y))));
-    x = __float_as_uint(larger);
-  }
-  return x;
-}
-
-inline u32 magnitude(u32 word, u32 index) {
-  return __float_as_uint(unpack<Element>(Bits<4>{word}, index)) & 0x7fffffff;
-}
-
-// Rounds and saturates; `first` takes the lower address.
-inline u16 to_fp8(f32 first, f32 second) {
-  u16 pair;
-  if constexpr (IS_E5M2) {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  } else {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  }
-  return pair;
-}
-
-template <class Value>
-u32 four_to_fp8(Value value) {
-  u32 word;
-  asm("mov.b32 %0, {%1, %2};"
-      : "=r"(word)
-      : "h"(to_fp8(value(0), value(1))), "h"(to_fp8(value(2), value(3))));
-  return word;
-}
 
 // Neighbouring blocks go down a rasterisation group, then across, so both copies get long runs.
 struct Tile {
@@ -109,14 +71,16 @@ struct Patch {
   u32 row_maximum(int row) const {
     u32 larger = word(row, 0);
 #pragma unroll
-    for (int i = 1; i < PATCH / PER_WORD; ++i) larger = larger_magnitudes(larger, word(row, i));
-    return max(magnitude(larger, 0), magnitude(larger, PER_WORD - 1));
+    for (int i = 1; i < PATCH / PER_WORD; ++i)
+      larger = larger_magnitudes<Element>(larger, word(row, i));
+    return max(magnitude<Element>(larger, 0), magnitude<Element>(larger, PER_WORD - 1));
   }
   u32 column_maximum(int column) const {
     u32 larger = word(0, column / PER_WORD);
 #pragma unroll
-    for (int i = 1; i < PATCH; ++i) larger = larger_magnitudes(larger, word(i, column / PER_WORD));
-    return magnitude(larger, column % PER_WORD);
+    for (int i = 1; i < PATCH; ++i)
+      larger = larger_magnitudes<Element>(larger, word(i, column / PER_WORD));
+    return magnitude<Element>(larger, column % PER_WORD);
   }
 };
 
@@ -227,7 +191,7 @@ inline void cast(const Arguments& args, const Tile& tile, const Patch& patch, f3
       Vector<u32, 2> bytes;
 #pragma unroll
       for (int word = 0; word < 2; ++word)
-        bytes.at[word] = four_to_fp8(
+        bytes.at[word] = four_to_fp8<Format>(
             [&](int i) { return patch.at(row, 4 * word + i) * factor(patch_row(), row); });
       char* const to = args.straight.values + patch.offset + row * args.columns;
       if (STRAIGHT && row < patch.rows) *reinterpret_cast<Vector<u32, 2>*>(to) = bytes;
@@ -235,7 +199,7 @@ inline void cast(const Arguments& args, const Tile& tile, const Patch& patch, f3
 #pragma unroll
     for (int column = 0; TRANSPOSED && column < PATCH; ++column)
       staged_piece(staged, patch_column() + column, patch_row() / 16)
-          .at[(patch_row() + first) % 16 / 4] = four_to_fp8([&](int i) {
+          .at[(patch_row() + first) % 16 / 4] = four_to_fp8<Format>([&](int i) {
         return patch.at(first + i, column) * factor(TILE + patch_column(), column);
       });
   }
@@ -263,8 +227,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     // The two copies share a whole tensor's maximum.
     if (SPANS_ROWS ? threadIdx.x == 0 : own.exists) atomicMax(own.maximum, largest);
   } else {
-    const f32 fitted = __uint_as_float(largest) * (1 / LARGEST);
-    const f32 scale = fitted < SMALLEST_SCALE ? SMALLEST_SCALE : fitted;
+    const f32 scale = fitted_scale<Format>(largest);
     if (own.writes_scale) *own.scale = scale;
     cast(args, tile, patch, 1 / scale);
   }

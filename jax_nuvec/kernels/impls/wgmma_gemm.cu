@@ -9,9 +9,6 @@
 static_assert(sizeof(Arguments::a_maps) == PAIRS * BoxesOfA::MAPS * sizeof(tma::Map));
 static_assert(sizeof(Arguments::b_maps) == PAIRS * WEIGHTS * BoxesOfB::MAPS * sizeof(tma::Map));
 
-// A consumer warp's staging: for its results, and then for its inputs.
-constexpr int WARP_BYTES = STAGING_BYTES + INPUT_STAGING_BYTES;
-
 template <class Visit>
 void for_each_tile(const Arguments& args, Visit visit) {
   args.schedule.for_each_tile<TILE_M, TILE_N, CLUSTER>(args.shape, visit);
@@ -128,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) char memory[];
   const u32 stages = shared_address(memory), staging = stages + STAGES * STAGE_BYTES;
-  PipelineState pipeline = {stages, staging + CONSUMER_WARPS * WARP_BYTES};
+  PipelineState pipeline = {stages, staging + CONSUMER_WARPS * WARP_BYTES + STAGES * SCALE_BYTES};
   const u32 warp = warp_index();
   if (threadIdx.x == CONSUMER_THREADS) {
     for (const tma::Map& map : args.a_maps) tma::prefetch(map);
@@ -149,8 +146,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       gather(args, pipeline);
     } else if (warp > CONSUMER_WARPS) {
       for_each_tile(args, [&](const Tile& tile) {
-        MainLoop::assist(pipeline, warp - CONSUMER_WARPS - 1, steps_of(args, tile).count);
+        args.main_loop.assist(pipeline, warp - CONSUMER_WARPS - 1, {args.shape, tile},
+                              steps_of(args, tile));
       });
+      if constexpr (SCALE_LOADERS > 0) async_copy::commit(), async_copy::wait<0>();
     } else {
       produce(args, pipeline);
     }

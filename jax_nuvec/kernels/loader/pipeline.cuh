@@ -6,6 +6,8 @@
 #include "scheduler/scheduler.cuh"
 
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * WARP, ASSISTANT_WARPS = 3;
+// A consumer warp's staging: for its results, and then for its inputs.
+constexpr int WARP_BYTES = STAGING_BYTES + INPUT_STAGING_BYTES;
 
 // Barrier 0 is __syncthreads(), and warpgroups take turns on 1 and 2.
 inline void sync_consumers() { sync_threads<CONSUMER_THREADS>(3); }
@@ -80,6 +82,7 @@ struct PipelineState {
 
   u32 a() const { return stages + stage * STAGE_BYTES; }
   u32 b() const { return a() + StagedA::BYTES; }
+  u32 scales() const { return barriers - (STAGES - stage) * SCALE_BYTES; }
   Barrier full() const { return {barriers + stage * 8}; }
   Barrier empty() const { return {barriers + (STAGES + stage) * 8}; }
   Barrier ready() const { return {barriers + (2 * STAGES + stage) * 8}; }
@@ -116,7 +119,7 @@ struct PipelineState {
   void init() const {
     if (threadIdx.x < STAGES) {
       const PipelineState own = {stages, barriers, threadIdx.x};
-      own.full().init(GATHERS_A ? 1 + WARPGROUP : 1);
+      own.full().init(1 + GATHERS_A * WARPGROUP + SCALE_LOADERS * WARP);
       own.empty().init(ConsumerSchedule::WARPS_PER_TILE * CLUSTER);
       own.ready().init(ASSISTANT_WARPS);
       Barrier::publish_inits();

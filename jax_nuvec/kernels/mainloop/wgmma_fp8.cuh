@@ -1,12 +1,15 @@
 // FP8 operands with f32 scales. FP8 tensor cores keep about 14 bits of a sum, so each step's sum is
 // promoted to f32, which is also where a block's scales apply. Scales that span K wait for the end.
 //
-// A wide or gated tile takes two wgmmas a step, which share the partial sums' registers. While one
-// warpgroup promotes, the other keeps the tensor cores busy.
+// A step takes a wide or gated tile in pieces of WGMMA_N columns. While one warpgroup promotes, the
+// other keeps the tensor cores busy. Narrower pieces that overlap within a warpgroup are slower.
 #pragma once
+#include "loader/staged_scales.cuh"
 #include "mainloop/wgmma_job.cuh"
 
 static_assert(TILE_K == 128, "a step is one block of K");
+
+constexpr int PIECES = WEIGHTS * TILE_N / WGMMA_N, PER_PIECE = WGMMA_N / 2;
 
 // Two factors of a scale, each of about its square root's size.
 struct Roots {
@@ -18,140 +21,167 @@ struct Roots {
   }
 };
 
-struct MainLoop : Unassisted {
+// No product of two moderate scales leaves f32's range.
+inline bool is_moderate(f32 scale) { return fabsf(scale) >= 0x1p-63f && fabsf(scale) <= 0x1p63f; }
+
+template <bool ARE_MODERATE>
+f32 add_scaled(f32 total, f32 sum, f32 row, f32 column) {
+  if constexpr (ARE_MODERATE) return fmaf(sum, row * column, total);
+  const Roots of_row(row), of_column(column);
+  return fmaf(sum * (of_row.power * of_column.power), of_row.rest * of_column.rest, total);
+}
+
+// A warp's view of the staged scales, which are those that change along K. The rest count as 1.
+struct BlockScales {
+  using OfA = StagedScales<TILE_M, 1>;
+  using OfB = StagedScales<TILE_N, B_SCALE_IS_UNIFORM ? WGMMA_N : 1>;
+  static constexpr int B_OFFSET = A_SCALES_BY_K ? OfA::COUNT : 0;
+  static_assert(4 * (B_OFFSET + B_SCALES_BY_K * WEIGHTS * OfB::COUNT) <= SCALE_BYTES);
+
+  // Too many for registers, so they are read as they are needed.
+  static constexpr bool BY_COLUMNS = B_SCALES_BY_K && !B_SCALE_IS_UNIFORM;
+
+  Vector<f32, 2> rows = {1, 1};
+  f32 pieces[PIECES];
+  u32 columns;
+  bool are_moderate = true;
+
+  void fetch(u32 staged, u32 warp) {
+    columns = staged + 4 * B_OFFSET;
+    if constexpr (A_SCALES_BY_K)
+      rows = shared::at<Vector<f32, 2>>(staged + 4 * (warp * WARP_TILE_M + lane_index() / 4 * 2));
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i)
+      pieces[i] = B_SCALES_BY_K && !BY_COLUMNS ? shared::at<f32>(columns + 4 * i) : 1;
+    if constexpr (A_SCALES_BY_K && B_SCALES_BY_K) {
+      constexpr u32 COUNT = WEIGHTS * OfB::COUNT;
+      bool all = is_moderate(rows.at[0]) & is_moderate(rows.at[1]);
+#pragma unroll
+      for (u32 first = 0; first < COUNT; first += WARP)
+        all &= is_moderate(shared::at<f32>(columns + 4 * min(first + lane_index(), COUNT - 1)));
+      are_moderate = __all_sync(ALL_LANES, all);
+    }
+    // No lane releases the stage before all have read it.
+    if constexpr (SCALE_BYTES > 0) __syncwarp();
+  }
+
+  template <bool ARE_MODERATE>
+  void promote(f32* totals, const f32 (&sums)[PER_PIECE], int piece) const {
+    Vector<f32, 4> own;
+#pragma unroll
+    for (int i = 0; i < PER_PIECE; ++i) {
+      if (BY_COLUMNS && i % 8 == 0)
+        own = shared::at<Vector<f32, 4>>(columns +
+                                         4 * (piece * WGMMA_N + 2 * i + lane_index() % 4 * 4));
+      const f32 row = rows.at[i / 2 % 2];
+      const f32 column = BY_COLUMNS ? own.at[i % 2 * 2 + i / 4 % 2] : pieces[piece];
+      // The first form reads fewer registers, whose ports the tensor cores need too.
+      totals[i] = BY_COLUMNS && ARE_MODERATE && A_SCALES_BY_K
+                      ? fmaf(sums[i] * row, column, totals[i])
+                      : add_scaled<ARE_MODERATE>(totals[i], sums[i], row, column);
+    }
+  }
+};
+
+// The others. The lanes share a piece's column scales between them, and pass them around.
+struct SpanningScales {
+  static constexpr int HELD = B_SCALE_IS_UNIFORM ? 1 : ceil_div(WGMMA_N, WARP);
+  f32 rows[2], columns[PIECES][HELD];
+
+  SpanningScales(const Matrix<const f32>& of_a, const Matrix<const f32>* of_b,
+                 const Window& window) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Index row = window.rows.first + window.rows.clamp(accumulator_row(2 * i));
+      rows[i] = A_SCALES_BY_K ? 1 : *of_a.address(window.batch, row / A_ROWS_PER_SCALE, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < PIECES * HELD; ++i) {
+      const int first = i / HELD * WGMMA_N;
+      const u32 offset = first % TILE_N + (B_SCALE_IS_UNIFORM ? 0 : i % HELD * WARP + lane_index());
+      const Index column = window.columns.first + window.columns.clamp(offset);
+      columns[i / HELD][i % HELD] =
+          B_SCALES_BY_K ? 1
+                        : *of_b[first / TILE_N].address(window.batch, column / B_ROWS_PER_SCALE, 0);
+    }
+  }
+
+  bool are_moderate() const {
+    if constexpr (A_SCALES_BY_K || B_SCALES_BY_K) return true;
+    bool all = is_moderate(rows[0]) & is_moderate(rows[1]);
+#pragma unroll
+    for (int i = 0; i < PIECES * HELD; ++i) all &= is_moderate(columns[i / HELD][i % HELD]);
+    return __all_sync(ALL_LANES, all);
+  }
+
+  template <bool ARE_MODERATE>
+  void apply(Accumulators& acc) const {
+    f32 pair[2];
+#pragma unroll
+    for (int index = 0; index < PIECES * PER_PIECE; ++index) {
+      const int i = index % PER_PIECE;
+      if (i % 4 < 2) {
+        const f32 held = columns[index / PER_PIECE][B_SCALE_IS_UNIFORM ? 0 : i / 4 * 8 / WARP];
+        pair[i % 2] = B_SCALE_IS_UNIFORM || B_SCALES_BY_K
+                          ? held
+                          : __shfl_sync(ALL_LANES, held, accumulator_column(i) % WARP);
+      }
+      acc[index] = add_scaled<ARE_MODERATE>(-0.0f, acc[index], rows[i / 2 % 2], pair[i % 2]);
+    }
+  }
+};
+
+struct MainLoop {
   MEMBERS_OF(MainLoop);
 
-  static constexpr int HALVES = WEIGHTS * TILE_N / WGMMA_N, PER_HALF = WGMMA_N / 2;
-  // The lanes share a half's column scales between them, and pass them around.
-  static constexpr int HELD = B_SCALE_IS_UNIFORM ? 1 : ceil_div(WGMMA_N, WARP);
-
-  // Where a lane's scales are for one block of K. The offsets keep a step's address arithmetic
-  // short.
-  struct Cursor {
-    const f32 *a, *b[WEIGHTS];
-    u32 rows[2], columns[HALVES * HELD];
-
-    Cursor(const MainLoop& loop, const Window& window, Index block) {
-      const Index top = window.rows.first / A_ROWS_PER_SCALE;
-      const Index left = window.columns.first / B_ROWS_PER_SCALE;
-      a = loop.a_scales.address(window.batch, top, block);
+  // One assistant for each operand's scales.
+  void assist(PipelineState& pipeline, u32 assistant, const Window& window,
+              const Range& steps) const {
+    if (A_SCALES_BY_K && assistant == 0)
+      BlockScales::OfA::load<A_ROWS_PER_SCALE>(a_scales, window.batch, window.rows, steps, pipeline,
+                                               0);
 #pragma unroll
-      for (int i = 0; i < WEIGHTS; ++i) b[i] = loop.b_scales[i].address(window.batch, left, block);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Index row = window.rows.first + window.rows.clamp(accumulator_row(2 * i));
-        rows[i] = (row / A_ROWS_PER_SCALE - top) * loop.a_scales.row_stride;
-      }
-#pragma unroll
-      for (int i = 0; i < HALVES * HELD; ++i) {
-        const int half = i / HELD, weight = half % WEIGHTS;
-        const u32 offset =
-            (half - weight) * WGMMA_N + (B_SCALE_IS_UNIFORM ? 0 : i % HELD * WARP + lane_index());
-        const Index column = window.columns.first + window.columns.clamp(offset);
-        columns[i] = (column / B_ROWS_PER_SCALE - left) * loop.b_scales[weight].row_stride;
-      }
-    }
-
-    void advance(const MainLoop& loop) {
-      a += loop.a_scales.column_stride;
-#pragma unroll
-      for (int i = 0; i < WEIGHTS; ++i) b[i] += loop.b_scales[i].column_stride;
-    }
-  };
-
-  // With BY_K, those that change along K, and otherwise the others. The rest count as 1.
-  template <bool BY_K>
-  struct Scales {
-    static constexpr bool OF_A = A_SCALES_BY_K == BY_K, OF_B = B_SCALES_BY_K == BY_K;
-    f32 rows[2], columns[HALVES][HELD];
-
-    explicit Scales(const Cursor& at) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) rows[i] = OF_A ? at.a[at.rows[i]] : 1;
-#pragma unroll
-      for (int i = 0; i < HALVES * HELD; ++i)
-        columns[i / HELD][i % HELD] = OF_B ? at.b[i / HELD % WEIGHTS][at.columns[i]] : 1;
-    }
-
-    // Whether no product of two of the warp's can leave f32's range.
-    bool are_moderate() const {
-      if constexpr (!OF_A || !OF_B) return true;
-      const auto is_moderate = [](f32 x) { return fabsf(x) >= 0x1p-63f && fabsf(x) <= 0x1p63f; };
-      bool all = is_moderate(rows[0]) && is_moderate(rows[1]);
-#pragma unroll
-      for (int i = 0; i < HALVES * HELD; ++i) all &= is_moderate(columns[i / HELD][i % HELD]);
-      return __all_sync(ALL_LANES, all);
-    }
-
-    // Calls visit(index, sum, factor) for a half's sums, where sum * factor is the scaled one.
-    template <bool ARE_MODERATE, class Visit>
-    void for_each(int half, const f32* sums, Visit visit) const {
-      f32 pair[2];
-#pragma unroll
-      for (int i = 0; i < PER_HALF; ++i) {
-        if (i % 4 < 2) {
-          const f32 held = columns[half][B_SCALE_IS_UNIFORM ? 0 : i / 4 * 8 / WARP];
-          pair[i % 2] = B_SCALE_IS_UNIFORM || !OF_B
-                            ? held
-                            : __shfl_sync(ALL_LANES, held, accumulator_column(i) % WARP);
-        }
-        const f32 row = rows[i / 2 % 2], column = pair[i % 2];
-        if constexpr (ARE_MODERATE) {
-          visit(i, sums[i], row * column);
-        } else {
-          const Roots of_row(row), of_column(column);
-          visit(i, sums[i] * (of_row.power * of_column.power), of_row.rest * of_column.rest);
-        }
-      }
-    }
-  };
+    for (int i = 0; i < WEIGHTS; ++i)
+      if (B_SCALES_BY_K && assistant == 1 + i)
+        BlockScales::OfB::load<B_ROWS_PER_SCALE>(
+            b_scales[i], window.batch, window.columns, steps, pipeline,
+            BlockScales::B_OFFSET + i * BlockScales::OfB::COUNT);
+  }
 
   void multiply(Accumulators (&tiles)[1], Job job) const {
     Accumulators& acc = tiles[0];
 #pragma unroll
     for (f32& sum : acc) sum = 0;
-    const Window window(job.shape, job.warp_tile);
-    Cursor cursor(*this, window, job.shape.k_range(window.batch).first / TILE_K);
-    const Scales<false> spanning(cursor);
-    Scales<true> next(cursor);
+    const SpanningScales spanning(a_scales, b_scales, {job.shape, job.warp_tile});
 #pragma unroll 1
     for (u32 step = 0; step < job.steps; ++step) {
-      const Scales<true> scales = next;
-      bool are_moderate;
       job.pipeline.full().wait(job.pipeline.phase);
+      BlockScales scales;
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) {
-        f32 partial[PER_HALF];
+      for (int piece = 0; piece < PIECES; ++piece) {
+        f32 sums[PER_PIECE];
         wgmma::begin();
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice)
-          mma(partial, job.a_slice(slice), job.b_slice(slice, half * WGMMA_N), slice > 0);
+          mma(sums, job.a_slice(slice), job.b_slice(slice, piece * WGMMA_N), slice > 0);
         wgmma::commit();
         // Before the wgmmas, this would leave the tensor cores idle.
-        if (half == 0) {
-          cursor.advance(*this);
-          if (step + 1 < job.steps) next = Scales<true>(cursor);
-          are_moderate = scales.are_moderate();
-          job.store.advance();
-        }
+        if (piece == 0) scales.fetch(job.pipeline.scales(), job.warp), job.store.advance();
         wgmma::wait<0>();
-        wgmma::pin(partial);
-        if (half == HALVES - 1) job.pipeline.leave().release();
-        f32* const own = acc + half * PER_HALF;
-        const auto add = [&](int i, f32 sum, f32 factor) { own[i] = fmaf(sum, factor, own[i]); };
-        if (are_moderate) {
-          scales.template for_each<true>(half, partial, add);
+        wgmma::pin(sums);
+        if (piece == PIECES - 1 && !BlockScales::BY_COLUMNS) job.pipeline.leave().release();
+        if (scales.are_moderate) {
+          scales.promote<true>(acc + piece * PER_PIECE, sums, piece);
         } else {
-          scales.template for_each<false>(half, partial, add);
+          scales.promote<false>(acc + piece * PER_PIECE, sums, piece);
         }
       }
+      if constexpr (BlockScales::BY_COLUMNS) __syncwarp(), job.pipeline.leave().release();
     }
-    constexpr bool HAS_TWO = !A_SCALES_BY_K && !B_SCALES_BY_K;
-#pragma unroll
-    for (int half = 0; half < HALVES; ++half) {
-      f32* const own = acc + half * PER_HALF;
-      spanning.template for_each<!HAS_TWO>(
-          half, own, [&](int i, f32 sum, f32 factor) { own[i] = sum * factor; });
+    if (spanning.are_moderate()) {
+      spanning.apply<true>(acc);
+    } else {
+      spanning.apply<false>(acc);
     }
   }
 };

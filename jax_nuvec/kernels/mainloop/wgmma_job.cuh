@@ -2,7 +2,8 @@
 //
 // A `MainLoop` is a kernel argument with two functions. multiply(tiles, job) runs in each consumer
 // warp of a tile, and takes `job.steps` stages from the pipeline into the accumulators of its
-// WARP_TILES. assist(pipeline, assistant, steps) runs in the producer warpgroup's spare warps.
+// WARP_TILES. assist(pipeline, assistant, window, steps) runs in the producer warpgroup's spare
+// warps.
 //
 // One that serves PingPong calls job.consumers.end_main_loop().
 //
@@ -59,5 +60,5 @@ struct Job {
 };
 
 struct Unassisted {
-  static void assist(PipelineState&, u32, u32) {}
+  static void assist(PipelineState&, u32, const Window&, const Range&) {}
 };

@@ -37,9 +37,9 @@ struct MainLoop {
     }
   }
 
-  static void assist(PipelineState& pipeline, u32 assistant, u32 steps) {
+  static void assist(PipelineState& pipeline, u32 assistant, const Window&, const Range& steps) {
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, pipeline.advance()) {
+    for (u32 step = 0; step < u32(steps.count); ++step, pipeline.advance()) {
       pipeline.full().wait(pipeline.phase);
 #pragma unroll 1
       for (u32 block = assistant; block < TILE_N / WARP; block += ASSISTANT_WARPS)

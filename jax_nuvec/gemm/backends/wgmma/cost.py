@@ -8,6 +8,9 @@ from jax_nuvec.gemm.problem import CACHE_LINE
 from jax_nuvec.gemm.tiling import WARP_TILE_M, WARPGROUP_ROWS, expected_tiles
 from jax_nuvec.runtime.rates import Rates
 
+# For each column of an FP8 copy, on an H100.
+_QUANTIZING_CYCLES = 9
+
 
 def _fill_cycles(plan: WgmmaPlan, rate: Any) -> float:
     """For TMA to load a step."""
@@ -34,6 +37,7 @@ def _step_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float]:
     row_bytes, own = k * plan.problem.wider.item_bytes, plan.loop.cost(rate)
     shared_reads = n / 4 + (0 if plan.a_in_registers else 16 * n // plan.wgmma_n)
     warpgroup = row_bytes // 32 * own.products * max(n / 2, shared_reads) + own.cycles
+    warpgroup += n * plan.loop.promotion_cycles(plan.problem, plan.wgmma_n)
     tensor, fill = warpgroup * m / WARPGROUP_ROWS, _fill_cycles(plan, rate)
     # The stages are written through the port that the tensor cores read them through.
     port = row_bytes / 32 * shared_reads * m / WARPGROUP_ROWS
@@ -61,6 +65,8 @@ def _store_cycles(plan: WgmmaPlan, rate: Any) -> float:
         else:
             cycles += rate.whole_input_cycles if matrix.is_whole else rate.input_cycles
     cycles += rate.input_cycles * len(plan.problem.reductions)
+    copies = [x for array in plan.problem.quantized for x in array.copies]
+    cycles += sum(_QUANTIZING_CYCLES if x.scales else rate.input_cycles for x in copies)
     if plan.problem.has_heavy_epilogue:
         cycles += rate.heavy_cycles
     if plan.method.is_guarded:

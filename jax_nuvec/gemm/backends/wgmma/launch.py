@@ -161,7 +161,7 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     has_next_tile = plan.schedule.total * plan.choice.cluster > blocks
     is_narrow = problem.wider.item_bytes <= problem.result.item_bytes == 2
     has_much_to_store = plan.staged_inputs and len(problem.outputs) > 1
-    if plan.choice.ping_pong or has_much_to_store or not problem.outputs:
+    if plan.choice.ping_pong or has_much_to_store or problem.quantized or not problem.outputs:
         return 0
     # Without TMA, deferred stores need a few main-loop steps to overlap with.
     if not (is_narrow and has_next_tile and (plan.stores_by_tma or plan.steps > 3)):
@@ -208,6 +208,8 @@ def launch(plan: WgmmaPlan) -> Launch:
         "INPUT_STAGING_BYTES": plan.input_staging_bytes,
         "STAGES": plan.stages,
         "STAGE_BYTES": plan.stage_bytes,
+        "SCALE_BYTES": plan.scale_bytes,
+        "SCALE_LOADERS": len(plan.staged_scales),
         "PRODUCER_REGISTERS": plan.registers[0],
         "CONSUMER_REGISTERS": plan.registers[1],
         "STORE_BY_TMA": plan.stores_by_tma,

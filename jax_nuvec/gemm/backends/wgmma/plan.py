@@ -12,6 +12,7 @@ from jax_nuvec.gemm.plan import Choice, KernelPlan
 from jax_nuvec.gemm.problem import (
     CACHE_LINE,
     MAX_BATCH_AXES,
+    SCALE_BLOCK,
     TMA_ALIGNMENT,
     Problem,
     ceil_div,
@@ -52,6 +53,11 @@ _PING_PONG_WARPS = 8
 def loop_of(method: Method) -> WgmmaLoop:
     assert method.wgmma
     return method.wgmma
+
+
+def _stages_quantized(problem: Problem) -> bool:
+    """Whether a block's columns, which are two subtiles, pass through a warp's staging."""
+    return any(x.transposed or x.copies[0].scales for x in problem.quantized)
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,15 @@ class WgmmaPlan(KernelPlan):
             self.width // 2 if widest and (self.width > widest or self.problem.gate) else self.width
         )
 
+    @cached_property
+    def staged_scales(self) -> list[int]:
+        return self.loop.staged_scales(self.problem, self.tile, self.wgmma_n)
+
+    @property
+    def scale_bytes(self) -> int:
+        """For each stage."""
+        return round_up(4 * sum(self.staged_scales), 16)
+
     @property
     def consumer_warps(self) -> int:
         return _PING_PONG_WARPS if self.choice.ping_pong else self.tile.m // WARP_TILE_M
@@ -134,10 +149,15 @@ class WgmmaPlan(KernelPlan):
         return self.loop.reads_a_into_registers(self.workspace.a)
 
     @property
+    def _promoted_registers(self) -> int:
+        """They are free again in the epilogue."""
+        return self.wgmma_n // 2 if self.loop.widest_promotion else 0
+
+    @property
     def spare_registers(self) -> int:
         fragments = self.tile.k if self.a_in_registers else 0
         accumulators = self.loop.accumulator_sets * self.warp_tiles * self.width // 2
-        accumulators += self.wgmma_n // 2 if self.loop.widest_promotion else 0
+        accumulators += self._promoted_registers
         return self.registers[1] - accumulators - fragments - _ADDRESSING_REGISTERS
 
     @property
@@ -182,7 +202,7 @@ class WgmmaPlan(KernelPlan):
     def _stages_beside(self, staging_bytes: int) -> int:
         share = (self.device.shared_bytes + 1024) // self.choice.resident - 1024
         room = share - self._bytes_after_stages(staging_bytes)
-        return room // (self.stage_bytes + _BARRIER_BYTES)
+        return room // (self.stage_bytes + self.scale_bytes + _BARRIER_BYTES)
 
     def _bytes_after_stages(self, staging_bytes: int) -> int:
         """At least a whole panel of A, since wgmma reads 64 rows of the last stage regardless."""
@@ -205,8 +225,11 @@ class WgmmaPlan(KernelPlan):
         }
         total = sum(sizes.values())
         # A lane holds its share of each buffer in registers.
-        has_room = total // CACHE_LINE <= self.spare_registers
-        has_room &= self._stages_beside(self.subtile_bytes + total) >= 4
+        has_room = total // CACHE_LINE <= self.spare_registers + self._promoted_registers
+        least = self.subtile_bytes * (1 + _stages_quantized(problem))
+        # A loop that promotes loses more on a narrower tile than on fewer stages.
+        fewest = _FEWEST_STAGES if self.loop.widest_promotion else 4
+        has_room &= self._stages_beside(least + total) >= fewest
         return sizes if has_room else {}
 
     @cached_property
@@ -232,7 +255,7 @@ class WgmmaPlan(KernelPlan):
         for size in most * self.subtile_bytes, 2 * self.subtile_bytes:
             if self._stages_beside(size + self.input_staging_bytes) >= 4:
                 return size
-        return self.subtile_bytes
+        return 2 * self.subtile_bytes if _stages_quantized(self.problem) else self.subtile_bytes
 
     @cached_property
     def stages(self) -> int:
@@ -240,7 +263,7 @@ class WgmmaPlan(KernelPlan):
 
     @property
     def shared_bytes(self) -> int:
-        stages = self.stages * (self.stage_bytes + _BARRIER_BYTES)
+        stages = self.stages * (self.stage_bytes + self.scale_bytes + _BARRIER_BYTES)
         return stages + self._bytes_after_stages(self.staging_bytes + self.input_staging_bytes)
 
     @cached_property
@@ -309,6 +332,9 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     if (device.leaves_sms_free and choice.resident > 1) or choice.cluster > device.multiprocessors:
         return None
     if problem.is_mixed and problem.b.dtype != loop.type_of_b:
+        return None
+    has_whole_blocks = choice.tile.m == SCALE_BLOCK and choice.tile.n % SCALE_BLOCK == 0
+    if problem.quantized and (choice.ping_pong or not has_whole_blocks):
         return None
     is_too_large = max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
     if is_too_large or len(problem.batch) > MAX_BATCH_AXES:

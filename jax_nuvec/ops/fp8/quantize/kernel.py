@@ -104,7 +104,7 @@ def quantize_program(plan: QuantizePlan, device: Device) -> Program:
         is_plain = measures and granularity is Granularity.TENSOR
         settings: Settings = {
             "Element": plan.dtype,
-            "IS_E5M2": plan.format == "e5m2" and not measures,
+            "Format": "e4m3" if measures else plan.format,
             "GATHERS": plan.gathers,
             "MEASURES": measures,
             "LAUNCHES_DEPENDENTS": measures,
