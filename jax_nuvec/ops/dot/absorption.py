@@ -8,6 +8,8 @@ zeros that nothing reads.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.translation import FLOATS, Translation
 from jax_nuvec.ops.base.lowering import Lowering, is_partitioned_by_xla
@@ -59,12 +61,14 @@ def _own_level(lowering: Lowering[Any]) -> Level | None:
     return levels[0] if levels and levels[0].eqn.primitive is lowering.ctx.primitive else None
 
 
-def is_absorbed(lowering: Lowering[Any]) -> bool:
-    """For a product."""
+def placeholder(lowering: Lowering[Any]) -> Any:
+    """For a product: the zeros that it lowers to if it is absorbed, or else None."""
     if (level := _own_level(lowering)) is None:
-        return False
+        return None
     reader = next(iter(level.readers(level.eqn.outvars[0])), None)
-    return _joined(lowering, level, level.eqn, reader) is not None
+    if _joined(lowering, level, level.eqn, reader) is None:
+        return None
+    return lowering.inline(lambda *_, product: jnp.zeros(lowering.avals[-1].shape, product.dtype))
 
 
 def absorbed_by(lowering: Lowering[Any]) -> tuple[Joined, list[Any]] | None:

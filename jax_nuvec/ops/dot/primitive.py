@@ -93,9 +93,7 @@ class _Lowering(ProductLowering):
             super().check_fall_back(why)
 
     def for_cuda(self) -> Any:
-        if absorption.is_absorbed(self):
-            return self.inline(lambda *_, product: jnp.zeros(self.avals[-1].shape, product.dtype))
-        return super().for_cuda()
+        return absorption.placeholder(self) or super().for_cuda()
 
     def in_xla(self, reason: str) -> Any:
         return self.inline(_apart) if self.how.is_compound else super().in_xla(reason)

@@ -21,6 +21,7 @@ from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.dot.records import record_of_plan
 from jax_nuvec.ops.fp8.scales import FORMATS
+from jax_nuvec.ops.ragged.row_sums import run_with_row_sums, with_row_sums
 from jax_nuvec.runtime.device import Device
 
 
@@ -54,6 +55,7 @@ def problem_of(
     outputs: Sequence[Epilogue],
     dtype: np.dtype,
     groups: Groups | None = None,
+    row_sums: int = 0,
 ) -> Problem:
     """`factors` are the values and then the scales of a, b and any gate. Groups count matrices."""
     a, b, *gates = map(_operand, factors[::2], factors[1::2])
@@ -68,6 +70,7 @@ def problem_of(
         gate=gates[0] if gates else None,
         has_heavy_epilogue=any(is_heavy(x.formula) for x in outputs),
     )
+    problem = with_row_sums(problem, row_sums)
     return problem.with_groups(groups) if groups else problem.numbered()
 
 
@@ -97,7 +100,7 @@ class OwnPlan(NamedTuple):
             buffers += padded(values, problem.k), scale.mT if is_transposed else scale
         shape = 1 if problem.is_ragged_in_m else problem.matrices, problem.m, problem.n
         likes = [jax.ShapeDtypeStruct(shape, JAX_DTYPES[x.dtype]) for x in problem.results]
-        return dense.run_plan(self.plan, self.device, [*buffers, *others], likes)
+        return run_with_row_sums(self.plan, self.device, [*buffers, *others], likes)
 
 
 def plan_for(problem: Problem, device: Device, options: Options) -> OwnPlan | None:

@@ -16,10 +16,10 @@ from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.mixed import must_widen
 from jax_nuvec.ops.base.primitive import dce_rule, define, types_of
 from jax_nuvec.ops.base.records import Record
-from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.derivative import transpose_of
 from jax_nuvec.ops.ragged.lowering import GroupedLowering
 from jax_nuvec.ops.ragged.reference import Form, dimensions
+from jax_nuvec.ops.ragged.row_sums import run_with_row_sums
 
 
 class Statement(NamedTuple):
@@ -94,15 +94,10 @@ class CompoundLowering(GroupedLowering[Any]):
         plan, record = self.planned(problem, epilogues, notes, is_tunable=is_tunable)
         stored = self.ctx.avals_out[: len(self.ctx.avals_out) - len(problem.reductions)]
         likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in stored]
-        likes += [
-            jax.ShapeDtypeStruct((x.matrix.columns, problem.m), "f4") for x in problem.reductions
-        ]
 
         def run(*operands: jax.Array) -> list[jax.Array]:
-            written = dense.run_plan(
-                plan, self.device, operands[: problem.sinks[0].matrix.buffer], likes
-            )
-            return [*written[: len(stored)], *(spans.sum(0) for spans in written[len(stored) :])]
+            read = operands[: problem.sinks[0].matrix.buffer]
+            return run_with_row_sums(plan, self.device, read, likes)
 
         return self.call(record, run, sources)
 

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.translation import FLOATS, Translation, Untranslatable
-from jax_nuvec.gemm.problem import Output, Reduction, Rest, ceil_div
+from jax_nuvec.gemm.problem import Output, Rest
 from jax_nuvec.jaxprs.views import View, dense_strides
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES
@@ -25,8 +25,9 @@ from jax_nuvec.ops.ragged.compound import Compound, CompoundLowering, Statement
 from jax_nuvec.ops.ragged.groups import EXPANDS, Grouping, expanded, shielded
 from jax_nuvec.ops.ragged.lowering import view_of_weights
 from jax_nuvec.ops.ragged.primitive import multiply, ragged_product_p
-from jax_nuvec.ops.ragged.problems import epilogue_input, row_sums_matrix
+from jax_nuvec.ops.ragged.problems import epilogue_input
 from jax_nuvec.ops.ragged.reference import GROUPS, INNER, OUTER, ROWS, Form, RaggedProduct
+from jax_nuvec.ops.ragged.row_sums import with_row_sums
 
 CONTRACTIONS: dict[Form | None, Contraction] = {
     Form.NN: Contraction((ROWS, INNER), (GROUPS, INNER, OUTER), (ROWS, OUTER)),
@@ -145,13 +146,10 @@ class Fused(Product, Compound):
         rows = grouping.tokens.shape[0] if grouping.tokens else a.shape[0]
         bare = lowering.problem(self.form, [(rows, a.shape[1]), shape, shape[:1]], views[0].strides)
         assert bare.groups
-        stored = len(self.outputs) - self.row_sums
         expressions = [dense.expression_of(x, self.dtype) for x in self.outputs]
-        spans = row_sums_matrix(rows, ceil_div(bare.n, bare.span))
         problem = replace(
             bare,
-            outputs=tuple(Output(bare.result, x) for x in expressions[:stored]),
-            reductions=tuple(Reduction(spans, x) for x in expressions[stored:]),
+            outputs=tuple(Output(bare.result, x) for x in expressions),
             inputs=tuple(
                 epilogue_input(
                     KERNEL_DTYPES[x.dtype.name], x.shape, bare.result, i in self.per_group
@@ -160,7 +158,9 @@ class Fused(Product, Compound):
             ),
             gate=bare.b if self.has_gate else None,
             has_heavy_epilogue=self.has_heavy_epilogue,
-        ).with_groups(bare.groups._replace(rest=self.rest, gathers=self.gathers))
+        )
+        groups = bare.groups._replace(rest=self.rest, gathers=self.gathers)
+        problem = with_row_sums(problem, self.row_sums).with_groups(groups)
         if self.pair_axis is not None:
             problem = pairs.with_paired_weights(problem, problem.n)
         if self.stacks_pair:

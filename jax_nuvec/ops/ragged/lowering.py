@@ -136,9 +136,7 @@ class RaggedLowering(GroupedLowering[RaggedProduct]):
         return widened_call(self)
 
     def for_cuda(self) -> Any:
-        if absorption.is_absorbed(self):
-            return self.inline(lambda *_, product: jnp.zeros(self.avals[-1].shape, product.dtype))
-        return super().for_cuda()
+        return absorption.placeholder(self) or super().for_cuda()
 
     def plan(self) -> Call:
         (a, b, sizes), given = self.operands, [aval.shape for aval in self.ctx.avals_in]

@@ -11,6 +11,7 @@ import jax
 from jax_nuvec.gemm.problem import Groups
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.records import Record
+from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.fp8 import own_kernel
 from jax_nuvec.ops.fp8.base import Fp8Lowering
 from jax_nuvec.ops.fp8.fused.reference import FusedScaled, Operands, reference
@@ -37,13 +38,16 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
     reference = reference
 
     def record(self, **facts: Any) -> Record:
-        (a, _, b, *_), (*batch, m, n) = self.avals, self.avals[-1].shape
+        (a, _, b, *_), (*batch, m, n) = self.avals, self.ctx.avals_out[0].shape
         dtype = " and ".join(dict.fromkeys([a.dtype.name, b.dtype.name]))
         count = 1 if self.how.ragged else math.prod(batch)
         return Record(count, m, n, a.shape[-1], dtype, self.how.dtype.name, **facts)
 
     def check_fall_back(self, why: NoKernel) -> None:
         """Allows it: `in_xla` binds plainer products, and each checks its own fall-back."""
+
+    def for_cuda(self) -> Any:
+        return absorption.placeholder(self) or super().for_cuda()
 
     def elsewhere(self) -> Any:
         return self.inline(reference)
@@ -58,7 +62,7 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         raise NoKernel(ON_A_MESH)
 
     def plan(self) -> Call:
-        how, shape = self.how, self.avals[-1].shape
+        how, shape = self.how, self.ctx.avals_out[0].shape
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.ctx.avals_in]
         if how.has_gate and types[2:4] != types[4:6]:
             raise NoKernel("only one of its weights is mapped")
@@ -68,14 +72,17 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         if is_optional and any(x.shape[-1] > 1 for x in factors[1::2]):
             raise NoKernel("with block scales, cuBLASLt gains more than fusing saves")
         groups = Groups(how.ragged, sizes[0].size, rest=how.rest) if how.ragged else None
-        problem = own_kernel.problem_of(factors, inputs, how.outputs, how.dtype, groups)
+        problem = own_kernel.problem_of(
+            factors, inputs, how.outputs, how.dtype, groups, how.row_sums
+        )
         if not (own := own_kernel.plan_for(problem, self.device, self.options)):
             raise NoKernel(f"no FP8 kernel of ours runs it on the {self.device.name}")
         notes = (f"{groups.stride} ragged groups",) if groups else ()
 
         def run(*operands: jax.Array) -> list[jax.Array]:
             factors, inputs, sizes = stack(*operands)
-            return [x.reshape(shape) for x in own.run(factors, [*inputs, *sizes])]
+            results = zip(own.run(factors, [*inputs, *sizes]), self.ctx.avals_out, strict=True)
+            return [x.reshape(like.shape) for x, like in results]
 
         record = own.record(self.record(notes=notes), how.outputs, factors)
         return self.call(record, run, self.operands)

@@ -26,9 +26,11 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, product: Fus
     return results, [0] * len(results)
 
 
-def _keeping(product: FusedScaled, used: Sequence[bool]) -> FusedScaled:
+def _keeping(product: FusedScaled, used: Sequence[bool]) -> FusedScaled | None:
     """A linear epilogue's derivative reads no saved pre-activation."""
-    return replace(product, outputs=tuple(compress(product.outputs, used)))
+    stored = len(used) - product.row_sums
+    outputs, row_sums = tuple(compress(product.outputs, used)), sum(used[stored:])
+    return replace(product, outputs=outputs, row_sums=row_sums) if any(used[:stored]) else None
 
 
 fused_scaled_p = define("nuvec_fused_scaled_product", FusedLowering, _batch, multiple_results=True)

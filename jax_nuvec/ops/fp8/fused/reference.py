@@ -1,7 +1,7 @@
 """A fused FP8 product's parameters, and its definition in plainer products."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,8 @@ from jax_nuvec.ops.dot.reference import NO_EPILOGUE
 from jax_nuvec.ops.fp8.scaled.primitive import multiply_scaled
 from jax_nuvec.ops.fp8.scaled.reference import ScaledProduct
 from jax_nuvec.ops.fp8.scales import dequantized
-from jax_nuvec.ops.ragged.groups import Grouping, expanded
+from jax_nuvec.ops.ragged.fused import Fused
+from jax_nuvec.ops.ragged.groups import Grouping
 from jax_nuvec.ops.ragged.primitive import multiply
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct
 
@@ -49,6 +50,10 @@ class FusedScaled:
     rest: Rest = Rest.EPILOGUE
     per_group: frozenset[int] = frozenset()
     """The places, among the inputs, of those that have a row for each group."""
+    row_sums: int = 0
+    """How many of a ragged M's outputs, the last ones, are summed along each row, in f32."""
+    has_whole_blocks: bool = False
+    """Whether each group of a ragged M is whole blocks of rows."""
 
     def named(self, operands: Sequence[Any]) -> Operands:
         first, end = 6 if self.has_gate else 4, len(operands) - bool(self.ragged)
@@ -64,16 +69,16 @@ def _of_groups(product: FusedScaled, given: Operands) -> list[jax.Array]:
     form = Form.NT if product.ragged == "m" else Form.TN
     bare = RaggedProduct(form, resolve_precision("highest"), _F32, options)
     if form is Form.TN:
-        return [multiply(bare, a.T, weights[0].T, sizes)]
-    inputs = [
-        expanded(x, sizes, a.shape[0], product.options) if i in product.per_group else x
-        for i, x in enumerate(given.inputs)
-    ]
-    accumulators = [multiply(bare, a, b, sizes) for b in weights]
-    values = [x.apply(*accumulators, *inputs) for x in product.outputs]
-    if product.rest is Rest.ZERO:
-        return [jnp.where(Grouping(sizes).in_groups(a.shape[0]), x, 0) for x in values]
-    return values
+        return [multiply(bare, a.T, weights[0].T, sizes).astype(product.dtype)]
+    fused = Fused.like(
+        replace(bare, dtype=product.dtype, options=product.options),
+        rest=product.rest,
+        per_group=product.per_group,
+        row_sums=product.row_sums,
+    )
+    arguments = [multiply(bare, a, b, sizes) for b in weights]
+    arguments += fused.by_rows(given.inputs, sizes, a.shape[0])
+    return fused.sunk([x.apply(*arguments) for x in product.outputs], Grouping(sizes))
 
 
 def _dense(product: FusedScaled, given: Operands) -> list[jax.Array]:
@@ -84,9 +89,8 @@ def _dense(product: FusedScaled, given: Operands) -> list[jax.Array]:
     ]
     shape = jnp.broadcast_shapes(*(x.shape for x in (*accumulators, *given.inputs)))
     values = (x.apply(*accumulators, *given.inputs) for x in product.outputs)
-    return [jnp.broadcast_to(x, shape) for x in values]
+    return [jnp.broadcast_to(x, shape).astype(product.dtype) for x in values]
 
 
 def reference(*operands: jax.Array, product: FusedScaled) -> list[jax.Array]:
-    values = (_of_groups if product.ragged else _dense)(product, product.named(operands))
-    return [x.astype(product.dtype) for x in values]
+    return (_of_groups if product.ragged else _dense)(product, product.named(operands))

@@ -24,6 +24,7 @@ from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.dot.primitive import multiply
 from jax_nuvec.ops.dot.reference import Product
@@ -265,6 +266,9 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         note = "XLA widens the FP8 operands, since cuBLASLt has no such product on this GPU"
         product = replace(self.how, options=self.options.noting(*self._slow_notes, note))
         return self._call_on_stacks(None, functools.partial(_multiply_widened, product))
+
+    def for_cuda(self) -> Any:
+        return absorption.placeholder(self) or super().for_cuda()
 
     def plan(self) -> Call:
         return self._by_own_kernel() or self._by_cublaslt() or self._widened()
