@@ -27,6 +27,7 @@ from jax_nuvec.ops.cross_entropy.chunks import Rescaling
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
+from jax_nuvec.ops.fp8 import scales as fp8_scales
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
 from jax_nuvec.ops.fp8.quantize import reference as quantize_reference
 from jax_nuvec.ops.fp8.scaled import lowering as scaled_lowering
@@ -132,6 +133,21 @@ def _reducing_epilogue(problem, acc, *inputs):
     return [*(value(x.expression) for x in problem.outputs), *reduced]
 
 
+def _quantized(array, value):
+    """Each matrix that the sink writes, with its values."""
+    value = lax.optimization_barrier(value.astype(JAX_DTYPES[array.rounded_to]))
+    for matrix, x in (array.straight, value), (array.transposed, value.mT):
+        if matrix:
+            x = padded(x, matrix.columns) if matrix.scales else x
+            largest = fp8_scales.largest_magnitudes(x, Granularity.STRIP, 0)
+        if matrix and matrix.scales:
+            scale = fp8_scales.fitted_scale(largest, FP8_DTYPES[matrix.dtype])
+            yield matrix, fp8_scales.quantized(x, scale, FP8_DTYPES[matrix.dtype]).astype("f4")
+            yield matrix.scales.matrix, scale
+        elif matrix:
+            yield matrix, lax.bitcast_convert_type(largest, jnp.float32)
+
+
 def run_plan(plan, device, operands, result):
     """A read out of bounds, or an element left unwritten, shows as NaN."""
     problem, (likes, structure) = _as_called(plan.problem), jax.tree.flatten(result)
@@ -164,18 +180,17 @@ def run_plan(plan, device, operands, result):
         acc = jnp.where(in_group[..., None], acc, 0) if problem.is_ragged_in_m else acc
         return _mirrored(acc, problem.symmetry) if problem.symmetry else acc
 
+    def of_own_groups(values):
+        if not problem.is_ragged_in_m:
+            return values
+        rest = {Rest.ZERO: 0, Rest.SKIPPED: math.nan}.get(problem.groups.rest, values[-1])
+        grouped = jnp.where(in_group[..., None], values, 0).sum(0)
+        return jnp.where(in_group.any(0)[..., None], grouped, rest)
+
     def write(blank, matrix, values):
         offsets = _offsets(matrix, problem.batch)[..., : values.shape[-2], : values.shape[-1]]
-        if problem.is_ragged_in_m:
-            rest = {Rest.ZERO: 0, Rest.SKIPPED: math.nan}.get(problem.groups.rest, values[-1])
-            grouped = jnp.where(in_group[..., None], values, 0).sum(0)
-            values, offsets = jnp.where(in_group.any(0)[..., None], grouped, rest), offsets[0]
-        return blank.at[offsets].set(values)
+        return blank.at[offsets[0] if problem.is_ragged_in_m else offsets].set(values)
 
-    assert (problem.result.buffer, problem.workspace_buffer) == (
-        len(operands),
-        len(operands) + len(likes),
-    )
     arguments = [*map(multiply, problem.weights), *map(read, problem.inputs)]
     if problem.second:
         arguments[0] += multiply(*problem.second[::-1])
@@ -188,9 +203,13 @@ def run_plan(plan, device, operands, result):
     written = [
         jnp.full(x.size, math.nan, "c8" if problem.result.is_complex else "f4") for x in likes
     ]
-    for (matrix, *_), value in zip(problem.sinks, values, strict=True):
-        place = matrix.buffer - len(operands)
-        assert likes[place].dtype == JAX_DTYPES[matrix.dtype]
+    sunk = [(x.matrix, of_own_groups(y)) for x, y in zip(problem.sinks, values, strict=False)]
+    for array in problem.quantized:
+        sunk += _quantized(array, of_own_groups(_apply(array.expression, acc, *others)))
+    assert [x.buffer - len(operands) for x, _ in sunk] == list(range(len(likes)))
+    assert problem.workspace_buffer == len(operands) + len(likes)
+    for place, (matrix, value) in enumerate(sunk):
+        assert likes[place].dtype == (JAX_DTYPES | FP8_DTYPES)[matrix.dtype]
         written[place] = write(written[place], matrix, value)
     return structure.unflatten(
         x.reshape(like.shape).astype(like.dtype) for x, like in zip(written, likes, strict=True)

@@ -231,6 +231,13 @@ def choose_plan(problem: Problem, device: Device, constraints: Constraints = _FR
 
 
 @functools.lru_cache(maxsize=256)
+def best_plan(problem: Problem, device: Device, constraints: Constraints) -> Plan | None:
+    """As `choose_plan`, for a problem that may have none."""
+    plans = candidates(problem, device, constraints)
+    return min(plans, key=lambda plan: estimate(plan, device), default=None)
+
+
+@functools.lru_cache(maxsize=256)
 def is_worth_one_kernel(problem: Problem, device: Device, constraints: Constraints) -> bool:
     """Whether a gated kernel is expected to beat two, of which the first writes the gate."""
     if not (plans := ranked_plans(problem, device, constraints)):

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jax_nuvec.runtime import cubins, launcher, stacking
 from jax_nuvec.runtime.device import attached_device
@@ -62,6 +61,4 @@ def run_program(target: str, program: Program, operands: Sequence[jax.Array], re
     call = _shared_call(
         target, tuple(results), program.overwrites, encoded["version"], words, encoded["data"]
     )
-    pairs = zip(call(*operands), stacking.needs_barriers(count), strict=False)
-    written = [lax.optimization_barrier(x) if is_cloned else x for x, is_cloned in pairs]
-    return jax.tree.unflatten(structure, written)
+    return jax.tree.unflatten(structure, stacking.with_barriers(call(*operands)[:count]))

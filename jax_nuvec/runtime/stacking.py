@@ -11,7 +11,9 @@ place. A result with one reader needs none.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jaxlib.version
+from jax import lax
 
 from jax_nuvec.runtime import surroundings
 from jax_nuvec.runtime.surroundings import Level
@@ -28,6 +30,11 @@ def needs_barriers(count: int) -> list[bool]:
     all_uses = (list(surroundings.uses(var, levels)) for var in levels[0].eqn.outvars)
     needed = ["unknown" in uses or ("update" in uses and len(uses) > 1) for uses in all_uses]
     return needed if len(needed) == count else [any(needed)] * count
+
+
+def with_barriers(results: Sequence[jax.Array]) -> list[jax.Array]:
+    pairs = zip(results, needs_barriers(len(results)), strict=True)
+    return [lax.optimization_barrier(x) if is_cloned else x for x, is_cloned in pairs]
 
 
 def _may_stay_in_stack(atom: Any) -> bool:

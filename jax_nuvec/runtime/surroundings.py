@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 # XLA drops these, or makes them bitcasts.
 _VIEWS = {
     *("reshape", "broadcast_in_dim", "squeeze", "transpose", "copy", "stop_gradient", "name"),
-    *("sharding_constraint", "reshard", "pvary", "nuvec_left_to_xla"),
+    *("sharding_constraint", "reshard", "pvary", "nuvec_left_to_xla", "nuvec_reverse_only"),
 }
 # scan slices and stacks through jits with the last names.
 _SLICES = {"dynamic_slice", "dynamic_index_in_dim"}
@@ -28,6 +28,16 @@ class Level(NamedTuple):
     """Its equation that is being lowered."""
     read: Callable[[Any], Any]
     """Gives the value of a variable that an earlier equation defines."""
+    environment: dict[Any, Any]
+    """JAX's, which lasts as long as this lowering of the jaxpr."""
+
+    def leave(self, eqn: Any, message: Any) -> None:
+        """For the lowering of a later equation."""
+        self.environment[eqn] = message
+
+    @property
+    def message(self) -> Any:
+        return self.environment.get(self.eqn)
 
     def readers(self, var: Var) -> list[Any]:
         """An equation for each time that it is read, and None for each time that it is returned."""
@@ -42,7 +52,13 @@ def levels() -> list[Level]:
     """Innermost first. JAX does not tell a lowering rule, so they come from its frames."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     scopes = [x.f_locals for x in frames if x.f_code is mlir.jaxpr_subcomp.__code__]
-    return [Level(scope["jaxpr"], scope["eqn"], scope["read"]) for scope in scopes]
+    return [Level(*(scope[x] for x in ("jaxpr", "eqn", "read", "env"))) for scope in scopes]
+
+
+def levels_of(ctx: Any) -> list[Level]:
+    """Empty unless the rule with this context lowers the innermost equation, and in place."""
+    found = levels() if len(ctx.module_context.platforms) == 1 else []
+    return found if found and found[0].eqn.primitive is ctx.primitive else []
 
 
 def _is_among(eqn: Any, names: set[str]) -> bool:
@@ -69,6 +85,27 @@ def uses(var: Var, around: Sequence[Level], *, through_jit: bool = False) -> Ite
             yield from uses(caller.outvars[place], outer, through_jit=through_jit)
         else:
             yield "unknown"
+
+
+def _keeps_order(eqn: Any) -> bool:
+    is_view = eqn.primitive.name in _VIEWS - {"transpose"} and not eqn.params.get("dimensions")
+    is_view |= eqn.primitive.name == "squeeze"
+    return is_view and eqn.outvars[0].aval.size == eqn.invars[0].aval.size
+
+
+def readers_in_order(var: Var, around: Sequence[Level]) -> Iterator[tuple[Level, Any]]:
+    """As `Level.readers`, through reshapes, and out of the bodies that our primitives inline."""
+    level, *outer = around
+    for eqn in filter(None, level.readers(var)):
+        if _keeps_order(eqn):
+            yield from readers_in_order(eqn.outvars[0], around)
+        else:
+            yield level, eqn
+    for place in (i for i, x in enumerate(level.jaxpr.outvars) if x is var):
+        if outer and outer[0].eqn.primitive.name.startswith("nuvec_"):
+            yield from readers_in_order(outer[0].eqn.outvars[place], outer)
+        else:
+            yield level, None
 
 
 def _path_back(atom: Any, around: Sequence[Level]) -> Iterator[tuple[Any, Sequence[Level]]]:

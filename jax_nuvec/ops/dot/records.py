@@ -38,6 +38,9 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         is_saving = any(x.expression == "sum" for x in problem.outputs)
         is_saving &= not problem.is_ragged_in_k
         notes.append("saves its sums" if is_saving else f"writes {len(problem.outputs)} results")
+    if problem.quantized:
+        verb = "quantises" if problem.quantized[0].copies[0].scales else "measures"
+        notes.append(f"{verb} {len(problem.quantized)} of its results")
     if plan.choice.ping_pong:
         notes.append("ping-pong")
     if plan.overwrites is not None:

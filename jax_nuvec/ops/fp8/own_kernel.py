@@ -10,8 +10,9 @@ import numpy as np
 from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
 from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
+from jax_nuvec.gemm.cost import estimate
 from jax_nuvec.gemm.plan import Plan
-from jax_nuvec.gemm.planner import Constraints, candidates, choose_plan
+from jax_nuvec.gemm.planner import Constraints, best_plan
 from jax_nuvec.gemm.problem import SCALE_BLOCK, Groups, Matrix, Output, Problem, Scales, round_up
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.precision import JAX_DTYPES, KERNEL_DTYPES
@@ -37,6 +38,10 @@ def _granularity(values: Any, scale: Any) -> Granularity:
     if scale.shape[1] == 1:
         return Granularity.TENSOR
     return Granularity.ROW if has_rows else Granularity.TILE
+
+
+def has_strips_only(factors: Sequence[Any]) -> bool:
+    return set(map(_granularity, factors[::2], factors[1::2])) == {Granularity.STRIP}
 
 
 def _operand(values: Any, scale: Any) -> Matrix:
@@ -92,21 +97,29 @@ class OwnPlan(NamedTuple):
             notes=(*whole.notes, *pads, *own.notes),
         )
 
-    def run(self, factors: Sequence[jax.Array], others: Sequence[jax.Array]) -> list[jax.Array]:
-        """`others` are the epilogue's inputs, and then any group sizes."""
+    @property
+    def microseconds(self) -> float:
+        return estimate(self.plan, self.device)
+
+    def run(
+        self, factors: Sequence[jax.Array], others: Sequence[jax.Array], copies: Sequence[Any] = ()
+    ) -> list[jax.Array]:
+        """`others` are the epilogue's inputs, and then any group sizes.
+
+        `copies` are the types of the buffers that it quantises into.
+        """
         problem, buffers = self.problem, list[jax.Array]()
         for values, scale in zip(factors[::2], factors[1::2], strict=True):
             is_transposed = _granularity(values, scale) is Granularity.STRIP
             buffers += padded(values, problem.k), scale.mT if is_transposed else scale
         shape = 1 if problem.is_ragged_in_m else problem.matrices, problem.m, problem.n
         likes = [jax.ShapeDtypeStruct(shape, JAX_DTYPES[x.dtype]) for x in problem.results]
-        return run_with_row_sums(self.plan, self.device, [*buffers, *others], likes)
+        return run_with_row_sums(self.plan, self.device, [*buffers, *others], [*likes, *copies])
 
 
 def plan_for(problem: Problem, device: Device, options: Options) -> OwnPlan | None:
     # With K whole, every tile sums in the same order.
     split_k = 1 if options.batch_invariant else None
     constraints = Constraints(split_k=split_k, max_workspace_bytes=options.max_workspace_bytes)
-    if not any(candidates(problem, device, constraints)):
-        return None
-    return OwnPlan(problem, choose_plan(problem, device, constraints), device)
+    plan = best_plan(problem, device, constraints)
+    return OwnPlan(problem, plan, device) if plan else None

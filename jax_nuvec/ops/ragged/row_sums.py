@@ -23,8 +23,10 @@ def with_row_sums(problem: Problem, count: int) -> Problem:
 def run_with_row_sums(
     plan: Plan, device: Device, operands: Sequence[jax.Array], likes: Sequence[jax.ShapeDtypeStruct]
 ) -> list[jax.Array]:
-    """`likes` are the stored results. The kernel sums each span, and XLA adds a row's spans."""
+    """`likes` are the other results. The kernel sums each span, and XLA adds a row's spans."""
     matrices = (x.matrix for x in plan.problem.reductions)
     spans = [jax.ShapeDtypeStruct((x.columns, x.rows), "f4") for x in matrices]
-    written = dense.run_plan(plan, device, operands, [*likes, *spans])
-    return [*written[: len(likes)], *(x.sum(0) for x in written[len(likes) :])]
+    sums = slice(stored := len(plan.problem.outputs), stored + len(spans))
+    written = dense.run_plan(plan, device, operands, [*likes[:stored], *spans, *likes[stored:]])
+    written[sums] = [x.sum(0) for x in written[sums]]
+    return written

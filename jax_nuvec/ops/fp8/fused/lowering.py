@@ -15,6 +15,8 @@ from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.fp8 import own_kernel
 from jax_nuvec.ops.fp8.base import Fp8Lowering
 from jax_nuvec.ops.fp8.fused.reference import FusedScaled, Operands, reference
+from jax_nuvec.ops.fp8.own_kernel import OwnPlan
+from jax_nuvec.ops.fp8.quantize.absorption import Absorption
 from jax_nuvec.ops.fp8.stacks import as_stacks
 
 ON_A_MESH = "only bare FP8 products are divided over a mesh outside shard_map"
@@ -69,8 +71,8 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         stack = functools.partial(_stacks, how, shape)
         factors, inputs, sizes = jax.eval_shape(stack, *types)
         is_optional = how.unfused_dtype is not None and not how.ragged
-        if is_optional and any(x.shape[-1] > 1 for x in factors[1::2]):
-            raise NoKernel("with block scales, cuBLASLt gains more than fusing saves")
+        if is_optional and own_kernel.has_strips_only(factors):
+            raise NoKernel("with 1×128 scales on both sides, cuBLASLt gains more than fusing saves")
         groups = Groups(how.ragged, sizes[0].size, rest=how.rest) if how.ragged else None
         problem = own_kernel.problem_of(
             factors, inputs, how.outputs, how.dtype, groups, how.row_sums
@@ -78,11 +80,32 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         if not (own := own_kernel.plan_for(problem, self.device, self.options)):
             raise NoKernel(f"no FP8 kernel of ours runs it on the {self.device.name}")
         notes = (f"{groups.stride} ragged groups",) if groups else ()
+        own, taken = self._quantizing(own)
+        count = len(self.ctx.avals_out)
 
         def run(*operands: jax.Array) -> list[jax.Array]:
             factors, inputs, sizes = stack(*operands)
-            results = zip(own.run(factors, [*inputs, *sizes]), self.ctx.avals_out, strict=True)
-            return [x.reshape(like.shape) for x, like in results]
+            written = own.run(factors, [*inputs, *sizes], taken.likes)
+            written = list(taken.with_unstored(written, self.ctx.avals_out[0]))
+            pairs = zip(written, self.ctx.avals_out, strict=False)
+            return [*(x.reshape(like.shape) for x, like in pairs), *written[count:]]
 
-        record = own.record(self.record(notes=notes), how.outputs, factors)
-        return self.call(record, run, self.operands)
+        def emit() -> Any:
+            values = call.emit()
+            taken.hand_over(values[count:])
+            return values[:count]
+
+        call = self.call(
+            own.record(self.record(notes=notes), how.outputs, factors), run, self.operands
+        )
+        taken.hand_over(())
+        return call._replace(emit=emit)
+
+    def _quantizing(self, plain: OwnPlan) -> tuple[OwnPlan, Absorption]:
+        """With the quantisations of its results in its epilogue, if that should be faster."""
+        if taken := Absorption.of(self, plain.problem, self.how.has_whole_blocks):
+            own = own_kernel.plan_for(taken.applied_to(plain.problem), self.device, self.options)
+            saved = taken.saved_microseconds(plain.problem, self.device.rates.passes)
+            if own and own.microseconds < plain.microseconds + saved:
+                return own, taken
+        return plain, Absorption([])

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
 from jax_nuvec.gemm.problem import round_up
 from jax_nuvec.ops.base.lowering import Call
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES
-from jax_nuvec.ops.base.records import Record
+from jax_nuvec.ops.base.records import Record, is_recording
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.fp8.base import Fp8Lowering
 from jax_nuvec.ops.fp8.quantize.kernel import QuantizePlan, quantize_program
@@ -20,8 +21,17 @@ from jax_nuvec.ops.fp8.quantize.reference import Quantization, reference
 from jax_nuvec.ops.fp8.quantize.sharding import ShardedQuantization
 from jax_nuvec.ops.fp8.scales import FORMATS
 from jax_nuvec.ops.sharding import automatic_mesh
-from jax_nuvec.runtime import custom_call
+from jax_nuvec.runtime import custom_call, stacking, surroundings
 from jax_nuvec.runtime.device import Device
+
+
+class Handed(NamedTuple):
+    """What the epilogue of the product before has written for each copy. See absorption.py.
+
+    That is its values and scales, or else its blocks' maxima if a scale spans K.
+    """
+
+    buffers: Sequence[tuple[jax.ShapeDtypeStruct, Any]]
 
 
 def _stack_shape(shape: Sequence[int], how: Quantization) -> tuple[int, int, int]:
@@ -32,7 +42,7 @@ def _stack_shape(shape: Sequence[int], how: Quantization) -> tuple[int, int, int
     return math.prod(shape[:kept]), math.prod(shape[kept:-1]), shape[-1]
 
 
-def _plan(x: Any, how: Quantization) -> QuantizePlan:
+def plan_of(x: Any, how: Quantization) -> QuantizePlan:
     matrices, rows, columns = _stack_shape(x.shape, how)
     is_tensor = how.granularity is Granularity.TENSOR
     return QuantizePlan(
@@ -78,11 +88,29 @@ class QuantizeLowering(Fp8Lowering[Quantization]):
         *batch, rows, k = (x := self.x).shape
         return Record(math.prod(batch), rows, k, None, x.dtype.name, self.how.dtype.name, **facts)
 
+    def for_cuda(self) -> Any:
+        levels = surroundings.levels_of(self.ctx)
+        if levels and (handed := levels[0].message):
+            return _HandedLowering(self, handed).for_cuda()
+        return super().for_cuda()
+
+    def own_notes(self) -> tuple[str, ...]:
+        return automatic_mesh.mesh_notes(self.ctx)
+
+    def written(self, plan: QuantizePlan, x: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        """The buffers of the plan's call, from the operands."""
+        given = list(others)
+        for i, transposed in enumerate(plan.copies if plan.has_maxima else ()):
+            count, rows, _ = plan.scales_shape(transposed)
+            given[i] = padded(given[i].reshape(count, -1), rows)
+        whole = padded(x.reshape(plan.matrices, -1, x.shape[-1]), plan.columns)
+        return run_plan(plan, self.device, [whole, *given], self.how.dtype)
+
     def plan(self) -> Call:
         how, stack = self.how, _stack_shape(self.x.shape, self.how)
-        plan = self.completed(_plan(self.x, how))
+        plan = self.completed(plan_of(self.x, how))
         self.require_workspace(plan.workspace_bytes)
-        notes = automatic_mesh.mesh_notes(self.ctx)
+        notes = self.own_notes()
         if stack[2] != plan.columns:
             notes += ("XLA pads x",)
         notes += ("gathers its rows",) * plan.gathers
@@ -91,13 +119,8 @@ class QuantizeLowering(Fp8Lowering[Quantization]):
         facts = {"kernel": "quantize", "method": str(how.granularity), "notes": notes}
         record = self.record(workspace_bytes=plan.workspace_bytes, **facts)
 
-        def run(x: jax.Array, *others: jax.Array) -> list[jax.Array]:
-            given = list(others)
-            for i, transposed in enumerate(how.copies if plan.has_maxima else ()):
-                count, rows, _ = plan.scales_shape(transposed)
-                given[i] = padded(given[i].reshape(count, -1), rows)
-            whole = padded(x.reshape(stack[0], -1, stack[2]), plan.columns)
-            written, results = run_plan(plan, self.device, [whole, *given], how.dtype), []
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            written, results = self.written(plan, *operands), []
             for transposed, values, scale in zip(
                 how.copies, written[::2], written[1::2], strict=True
             ):
@@ -118,3 +141,28 @@ class QuantizeLowering(Fp8Lowering[Quantization]):
         call = automatic_mesh.plan(self, ShardedQuantization)
         self.plan()  # Raises if the whole array's workspace is over the limit.
         return call
+
+
+class _HandedLowering(QuantizeLowering):
+    def __init__(self, own: QuantizeLowering, handed: Handed) -> None:
+        ctx = own.ctx.replace(avals_in=[*own.ctx.avals_in, *(x for x, _ in handed.buffers)])
+        super().__init__(ctx, *own.operands, *(x for _, x in handed.buffers), **own.params)
+
+    def for_cuda(self) -> Any:
+        call = self.plan()
+        return self.marker(call.record) if call.record and is_recording() else call.emit()
+
+    def completed(self, plan: QuantizePlan) -> QuantizePlan:
+        return replace(plan, has_maxima=plan.granularity.spans_k)
+
+    def own_notes(self) -> tuple[str, ...]:
+        verb = "measured" if self.how.granularity.spans_k else "written"
+        return (f"{verb} by the epilogue of the product before it",)
+
+    def written(self, plan: QuantizePlan, x: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        if not plan.has_maxima:
+            return stacking.with_barriers(others)
+        bits = [lax.bitcast_convert_type(y, np.uint32) for y in others]
+        if plan.granularity is Granularity.TENSOR:
+            bits = [y.reshape(plan.matrices // plan.matrices_per_scale, -1) for y in bits]
+        return super().written(plan, x, *(y.max(1) for y in bits))

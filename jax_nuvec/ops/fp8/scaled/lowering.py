@@ -58,6 +58,8 @@ _WORKSPACE_ALIGNMENT = 256
 _WORKSPACE_BYTES = (32 << 20) + _WORKSPACE_ALIGNMENT
 # Every pointer is aligned to 16 bytes.
 _ALIGNED_SCALES = 4
+# A shorter product is mostly its launch, and cuBLASLt's kernel needs no compiling.
+_LEVEL_UP_TO_US = 10
 _STACKS = Contraction((0, 1, 3), (0, 2, 3), (0, 1, 2))
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 
@@ -212,12 +214,14 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         )
 
     def _by_own_kernel(self) -> Call | None:
-        """Where cuBLASLt has no such product, or needs more calls or a pass over the result."""
+        """None where cuBLASLt is as fast."""
         (a, b, *_), plan = self._stacks, self._cublaslt_plan
         is_one_call = plan.matrices <= plan.matrices_per_call and not plan.scales_afterwards
-        is_as_fast = is_one_call and (plan.m, plan.n) == (a.shape[1], b.shape[1])
+        is_unpadded = (plan.m, plan.n) == (a.shape[1], b.shape[1])
+        suits_cublaslt = is_one_call and is_unpadded and not a.dtype == b.dtype == E5M2
+        has_faster_loop = self.how.fast_accumulate or not plan.granularities[0].spans_k
         # Under batch_invariant the choice must not depend on M.
-        if (is_as_fast and not a.dtype == b.dtype == E5M2) or self.options.batch_invariant:
+        if (suits_cublaslt and has_faster_loop) or self.options.batch_invariant:
             return None
         a_scale, b_scale, *addend = self._stacks[2:]
         like = jax.ShapeDtypeStruct((plan.matrices, a.shape[1], b.shape[1]), jnp.float32)
@@ -225,7 +229,8 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         translation = Translation(jax.make_jaxpr(finish)(like, *addend))
         outputs, inputs = (translation.epilogue,), jax.eval_shape(translation.inputs, *addend)
         problem = own_kernel.problem_of([a, a_scale, b, b_scale], inputs, outputs, self.how.dtype)
-        if not (own := own_kernel.plan_for(problem, self.device, self.options)):
+        own = own_kernel.plan_for(problem, self.device, self.options)
+        if not own or (suits_cublaslt and own.microseconds < _LEVEL_UP_TO_US):
             return None
 
         def multiply(*stacks: jax.Array) -> jax.Array:
