@@ -18,6 +18,8 @@ _WAYS = {
     "ours-outside": "accelerate, grad outside",
     "ours-direct": "direct calls",
     "ours-loss": "with linear_cross_entropy",
+    "ours-tensor": "FP8, tensor",
+    "ours-block": "FP8, block",
 }
 _HEADLINE_CASES = [
     f"{dtype} {size}x{size}x{size} nn"

@@ -14,8 +14,8 @@ from benchmarks.jobs.job import Job, program
 from benchmarks.transformers import layers
 from benchmarks.transformers.layers import Sizes
 
-# With the number of experts, and of those that a token takes.
-_LAYERS = (Sizes(2560, 1280, 16384), 64, 4), (Sizes(1536, 256, 24576), 128, 8)
+# With the number of experts, of those that a token takes, and any FP8 recipes.
+_LAYERS = (Sizes(2560, 1280, 16384), 64, 4, ("block",)), (Sizes(1536, 256, 24576), 128, 8, ())
 # The spread of the experts' biases in the router, which makes their loads uneven.
 _IMBALANCE = 0.3
 
@@ -50,7 +50,7 @@ def _step(
     return result, pull_back(cotangent)
 
 
-def _job(sizes: Sizes, experts: int, top_k: int) -> Job:
+def _job(sizes: Sizes, experts: int, top_k: int, recipes: tuple[str, ...]) -> Job:
     def draw(key: jax.Array) -> tuple[Any, ...]:
         x_key, weights_key, router_key, bias_key = jax.random.split(key, 4)
         cotangent, x = layers.normal(x_key, 2, sizes.length, sizes.width)
@@ -61,14 +61,16 @@ def _job(sizes: Sizes, experts: int, top_k: int) -> Job:
         return cotangent, indices, x, *weights.values(), shares
 
     name = f"experts, {sizes.length}x{sizes.width}x{sizes.hidden}, {top_k} of {experts}"
-    direct = functools.partial(_step, nv.experts)
+    ways = {x or "direct": functools.partial(nv.experts, fp8=x) for x in (None, *recipes)}
+    variants: dict[str, Any] = {x: functools.partial(_step, layer) for x, layer in ways.items()}
     # XLA's own ragged_dot multiplies every row by every expert, in tens of GB.
-    return program(name, functools.partial(_step, _by_ragged_dot), draw, direct=direct)._replace(
+    return program(name, functools.partial(_step, _by_ragged_dot), draw, **variants)._replace(
         plain=None
     )
 
 
 def jobs(shrink: int) -> list[Job]:
     return [
-        _job(x.shrunk(shrink), max(top_k, math.ceil(n / shrink)), top_k) for x, n, top_k in _LAYERS
+        _job(x.shrunk(shrink), max(top_k, math.ceil(n / shrink)), top_k, recipes)
+        for x, n, top_k, recipes in _LAYERS
     ]

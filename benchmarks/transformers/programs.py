@@ -54,6 +54,10 @@ def _training(sizes: Sizes) -> Job:
     )
 
 
+def _in_fp8(step: Callable[..., Any], *recipes: str) -> dict[str, Any]:
+    return {recipe: nv.accelerate(step, fp8=recipe) for recipe in recipes}
+
+
 def _block(name: str, sizes: Sizes, batch: int) -> Job:
     def loss(weights: Weights, x: jax.Array) -> jax.Array:
         return jnp.square(layers.layer(x, weights, sizes.heads).astype(jnp.float32)).mean()
@@ -63,11 +67,12 @@ def _block(name: str, sizes: Sizes, batch: int) -> Job:
         weights = layers.draw_weights(weights_key, layers.GATED_LAYER, sizes)
         return weights, layers.normal(x_key, batch, sizes.length, sizes.width)
 
-    return program(name, jax.grad(loss, (0, 1)), draw)
+    step = jax.grad(loss, (0, 1))
+    return program(name, step, draw, **_in_fp8(step, "tensor", "block"))
 
 
 def _language_model(
-    name: str, weight_names: Collection[str], sizes: Sizes, depth: int, batch: int
+    name: str, weight_names: Collection[str], sizes: Sizes, depth: int, batch: int, *recipes: str
 ) -> Job:
     def loss(
         parameters: tuple[jax.Array, Weights], tokens: jax.Array, head: Head = cross_entropy
@@ -85,7 +90,8 @@ def _language_model(
         return (embedding, stacked), tokens
 
     fused = nv.accelerate(jax.grad(functools.partial(loss, head=nv.linear_cross_entropy)))
-    return program(name, jax.grad(loss), draw, outside=jax.grad(nv.accelerate(loss)), loss=fused)
+    variants = {"outside": jax.grad(nv.accelerate(loss)), "loss": fused}
+    return program(name, jax.grad(loss), draw, **variants, **_in_fp8(jax.grad(loss), *recipes))
 
 
 def jobs(shrink: int) -> list[Job]:
@@ -94,8 +100,8 @@ def jobs(shrink: int) -> list[Job]:
         _decode(llama_8b._replace(length=16)),
         _training(_LLAMA_1B._replace(length=8192).shrunk(shrink)),
         _block("llama-8b block", llama_8b, batch=4),
-        _language_model("gpt2 bf16", layers.GELU_LAYER, gpt2, depth=12, batch=8),
-        _language_model("llama-1b bf16", layers.GATED_LAYER, llama_1b, depth=16, batch=4),
+        _language_model("gpt2 bf16", layers.GELU_LAYER, gpt2, 12, 8),
+        _language_model("llama-1b bf16", layers.GATED_LAYER, llama_1b, 16, 4, "tensor"),
     )
     # The names hold no sizes, and a report takes the last line of each name.
     return [job._replace(name=job.name + f" / {shrink}" * (shrink > 1)) for job in every_job]

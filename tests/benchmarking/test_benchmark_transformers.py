@@ -64,7 +64,7 @@ def test_a_job_is_timed_compared_and_reported(only, tmp_path, capsys):
 def test_a_job_that_xla_cannot_run_is_compared_with_accelerate():
     (line,) = measuring.measure(tables.TRANSFORMERS_SUITE, experts.jobs(SHRINK)[:1], threads=1)
     (table,) = tables.tables_of([line])
-    assert len(table.rows) == 2
+    assert len(table.rows) == 3
     assert line["contenders"]["ours-direct"]["difference"] < 0.02
 
 
