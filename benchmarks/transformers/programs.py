@@ -90,7 +90,7 @@ def _language_model(
         return (embedding, stacked), tokens
 
     fused = nv.accelerate(jax.grad(functools.partial(loss, head=nv.linear_cross_entropy)))
-    variants = {"outside": jax.grad(nv.accelerate(loss)), "loss": fused}
+    variants: dict[str, Any] = {"outside": jax.grad(nv.accelerate(loss)), "loss": fused}
     return program(name, jax.grad(loss), draw, **variants, **_in_fp8(jax.grad(loss), *recipes))
 
 
