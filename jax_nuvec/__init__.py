@@ -9,6 +9,7 @@ from jax_nuvec.api.experts import experts
 from jax_nuvec.api.fused import fused_matmul, gated_linear, gemm, linear
 from jax_nuvec.api.losses import linear_cross_entropy
 from jax_nuvec.api.products import dot_general, einsum, matmul, ragged_dot
+from jax_nuvec.api.quantized.weight import QuantizedWeight
 from jax_nuvec.api.reductions import row_sum
 from jax_nuvec.ops.base import primitive as _primitive
 from jax_nuvec.ops.base.settings import options
@@ -24,6 +25,7 @@ from jax_nuvec.transforms.exporting import export_checks
 _primitive.give_rules_arrays()
 
 __all__ = [
+    "QuantizedWeight",
     "accelerate",
     "add",
     "autotune",

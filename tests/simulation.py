@@ -24,6 +24,8 @@ from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import FP8_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.cross_entropy import label_terms, lax_steps, rescale
 from jax_nuvec.ops.cross_entropy.chunks import Rescaling
+from jax_nuvec.ops.dequantize import layout
+from jax_nuvec.ops.dequantize import lowering as dequantize_lowering
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.dot.padding import padded
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
@@ -148,6 +150,16 @@ def _quantized(array, value):
             yield matrix, lax.bitcast_convert_type(largest, jnp.float32)
 
 
+def _dequantized(matrix, operands):
+    packing, first = matrix.packed
+    stored = operands[matrix.buffer], *operands[first : first + 1 + packing.has_zero_points]
+    return layout.dequantized(packing, *stored)[..., : matrix.columns, : matrix.rows].mT
+
+
+def run_dequantize(how, device, stored, like):
+    return dequantize_lowering.reference(*stored, how=how)
+
+
 def run_plan(plan, device, operands, result):
     """A read out of bounds, or an element left unwritten, shows as NaN."""
     problem, (likes, structure) = _as_called(plan.problem), jax.tree.flatten(result)
@@ -157,7 +169,9 @@ def run_plan(plan, device, operands, result):
         buffer = operands[matrix.buffer].ravel()
         if problem.gathers and matrix is problem.a:
             buffer = operands[matrix.buffer][operands[problem.groups.buffer + 1].ravel()].ravel()
-        assert buffer.dtype == (JAX_DTYPES | FP8_DTYPES)[matrix.dtype]
+        if matrix.packed:
+            buffer = _dequantized(matrix, operands).ravel()
+        assert matrix.packed or buffer.dtype == (JAX_DTYPES | FP8_DTYPES)[matrix.dtype]
         buffer = buffer if matrix.is_complex else buffer.astype(jnp.float32)
         values = buffer.at[_offsets(matrix, problem.batch)].get(mode="fill", fill_value=math.nan)
         values = values.conj() if matrix.conjugated else values
@@ -290,6 +304,7 @@ def install():
             mock.patch.object(rescale, "run_rescale", run_rescale),
             mock.patch.object(label_terms, "run_correction", run_correction),
             mock.patch.object(quantize_lowering, "run_plan", run_quantize),
+            mock.patch.object(dequantize_lowering, "run_plan", run_dequantize),
             mock.patch.object(scaled_lowering, "run_step", cublaslt_model.run_step),
         ):
             return self.for_cuda()

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jax_nuvec.api.arguments import as_array, in_int32, require_function
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.api.fp8_arguments import recipe_for
+from jax_nuvec.api.quantized.calls import takes_quantized
 from jax_nuvec.api.widening import trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like, widened
 from jax_nuvec.epilogue.replay import replay, replicated
@@ -116,6 +117,7 @@ def _on_device(
 
 
 @cached()
+@takes_quantized("x", "w_gate", "w_up", "w_down")
 def experts(
     x: ArrayLike,
     w_gate: ArrayLike | None,

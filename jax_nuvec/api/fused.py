@@ -24,6 +24,7 @@ from jax_nuvec.api.arguments import (
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.api.fp8_arguments import noting_precision, recipe_for
 from jax_nuvec.api.groups import Request, fuse_groups
+from jax_nuvec.api.quantized.calls import takes_quantized
 from jax_nuvec.api.widening import Operand, as_operand, trace_widely
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
 from jax_nuvec.epilogue.translation import FLOATS, Translation, Untranslatable
@@ -198,6 +199,7 @@ def _fuse(
 
 
 @cached(is_static=lambda _, number: type(number) is int)
+@takes_quantized("a", "b")
 def fused_matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -231,6 +233,7 @@ def fused_matmul(
 
 
 @cached()
+@takes_quantized("x", "w")
 def linear(
     x: ArrayLike,
     w: ArrayLike,
@@ -267,6 +270,7 @@ def linear(
 
 
 @cached()
+@takes_quantized("x", "w_gate", "w_up")
 def gated_linear(
     x: ArrayLike,
     w_gate: ArrayLike,

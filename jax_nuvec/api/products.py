@@ -20,6 +20,7 @@ from jax_nuvec.api.arguments import (
 )
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.api.groups import Request, prepare_groups
+from jax_nuvec.api.quantized.calls import takes_quantized
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import current_options, options
@@ -28,6 +29,7 @@ from jax_nuvec.ops.ragged.primitive import multiply_groups
 
 
 @cached()
+@takes_quantized("a", "b")
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -128,6 +130,7 @@ def einsum(
 
 
 @cached()
+@takes_quantized("lhs", "rhs")
 def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike,

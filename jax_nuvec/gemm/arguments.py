@@ -37,7 +37,33 @@ def operands(a: Matrix, b: Matrix) -> Component:
         members[name.lower()] = matrix_struct(matrix, f"const Element{name}")
         settings |= {f"Element{name}": matrix.dtype, f"{name}_K_MAJOR": matrix.is_row_major}
         settings[f"Embedding{name}"] = embedding_type(matrix)
+    settings["A_VALUES_PER_ELEMENT"] = 1
     return Component(members, settings)
+
+
+def packed_weights(*weights: Matrix) -> Component:
+    """For kernels/mainloop/decode.cuh. They have one packing."""
+    structs: list[Member] = []
+    for weight in weights:
+        assert weight.packed
+        (packing, scales), (blocks, columns) = weight.packed, weight.packed_shape
+        members: Members = {
+            "codes": Pointer("const char", Address(weight.buffer)),
+            "scales": Pointer("const Scale", Address(scales)),
+            "zero_points": Pointer("const u8", Address(scales + packing.has_zero_points)),
+            "blocks": blocks,
+            "columns": columns,
+            "batch_stride": _per_batch_axis(weight.matrix_strides, 0),
+        }
+        structs.append(Struct("PackedWeight", members))
+    settings: Settings = {
+        # CUDA has a type called int4.
+        "Code": packing.codes + "_code" * packing.codes.startswith("int"),
+        "Scale": packing.scale_dtype,
+        "GROUP_SIZE": packing.group_size,
+        "HAS_ZERO_POINTS": packing.has_zero_points,
+    }
+    return Component({"weights": structs}, settings)
 
 
 def scheduler(

@@ -32,7 +32,8 @@ class Reading(NamedTuple):
     @property
     def cuts_rows(self) -> bool:
         """A tile that spans the stored rows reads one long run instead."""
-        return self.row_bytes < self.operand.as_stored.columns * self.operand.item_bytes
+        whole = self.operand.as_stored.columns * self.operand.item_bytes
+        return self.row_bytes < whole and not self.operand.packed
 
     def l2_bytes_per_k(self, gpu: Any) -> float:
         row_bytes, alignment = min(self.row_bytes, CACHE_LINE), self.operand.alignment
@@ -45,7 +46,7 @@ class Reading(NamedTuple):
                 by_alignment = {64: gpu.row_bytes_at_64, 32: gpu.row_bytes_at_32}
                 extra += by_alignment.get(alignment, gpu.row_bytes_below_32)
         rows = min(self.rows, self.operand.rows)
-        return self.share * rows * self.operand.item_bytes * (1 + extra / row_bytes)
+        return self.share * rows * self.operand.value_bytes * (1 + extra / row_bytes)
 
 
 class Demand(NamedTuple):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple, Self
 
+from jax_nuvec.gemm.packing import BLOCK_DEPTH, COLUMN_GRANULE, Packing
+
 MAX_BATCH_AXES = 3
 """As many as a tensor map has room for. Splitting K may add one."""
 SCALE_BLOCK = 128
@@ -60,6 +62,14 @@ class Scales(NamedTuple):
     """How many of the operand's have each of its rows: 1 or SCALE_BLOCK."""
 
 
+class Packed(NamedTuple):
+    """A quantised weight. Its matrix has the strides of the dequantised one, with K last."""
+
+    packing: Packing
+    buffer: int = -1
+    """Holds the scales, and the next one any zero points."""
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Strides count elements. An axis that is shared, or of size 1, has stride 0.
@@ -82,6 +92,7 @@ class Matrix:
     """If this real matrix stands for a complex one. Its strides then hold from value to value."""
     scales: Scales | None = None
     """Their buffer follows this one's."""
+    packed: Packed | None = None
 
     @property
     def is_complex(self) -> bool:
@@ -147,6 +158,21 @@ class Matrix:
         return ITEM_BYTES[self.dtype]
 
     @property
+    def value_bytes(self) -> float:
+        """In memory, with a packed value's share of the scales."""
+        return self.packed.packing.value_bytes if self.packed else self.item_bytes
+
+    @property
+    def packed_shape(self) -> tuple[int, int]:
+        """The blocks of K, and the rows that each has."""
+        return ceil_div(self.columns, BLOCK_DEPTH), round_up(self.rows, COLUMN_GRANULE)
+
+    @property
+    def matrix_strides(self) -> tuple[int, ...]:
+        """A packed matrix's batch strides, in matrices."""
+        return tuple(x // (self.rows * self.columns) for x in self.batch_strides)
+
+    @property
     def transposed(self) -> Self:
         return replace(
             self,
@@ -188,7 +214,7 @@ class Matrix:
             return self.as_complex.bytes_in(batch)
         rows = self.rows if self.row_stride else 1
         columns = self.columns if self.column_stride else 1
-        return math.prod(self.own_batch(batch)) * rows * columns * self.item_bytes
+        return math.ceil(math.prod(self.own_batch(batch)) * rows * columns * self.value_bytes)
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch's shape, with 1 along the axes that share this matrix."""
@@ -431,14 +457,21 @@ class Problem:
             sizes, *_ = itertools.islice(numbers, 1 + groups.gathers)
             return groups._replace(buffer=sizes)
 
+        def with_scales(x: Matrix) -> Matrix:
+            if not x.packed:
+                return x
+            first, *_ = itertools.islice(numbers, 1 + x.packed.packing.has_zero_points)
+            return replace(x, packed=x.packed._replace(buffer=first))
+
+        a, b, gate = number(self.a), number(self.b), self.gate and number(self.gate)
         return replace(
             self,
-            a=number(self.a),
-            b=number(self.b),
-            gate=self.gate and number(self.gate),
             second=tuple(map(number, self.second)),
             inputs=tuple(map(number, self.inputs)),
             groups=self.groups and of_groups(self.groups),
+            a=a,
+            b=with_scales(b),
+            gate=gate and with_scales(gate),
             outputs=tuple(x._replace(matrix=number(x.matrix)) for x in self.outputs),
             reductions=tuple(x._replace(matrix=number(x.matrix)) for x in self.reductions),
             quantized=tuple(map(of_copies, self.quantized)),

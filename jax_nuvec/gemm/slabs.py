@@ -58,7 +58,7 @@ def slabs_like(problem: Problem, first: Problem) -> Iterator[Problem]:
 
 def _halves(slab: Problem) -> Iterator[Problem]:
     """The first half along each axis that can still be cut."""
-    if slab.second or slab.gathers or slab.a.scales:
+    if slab.second or slab.gathers or slab.a.scales or slab.a.packed or slab.b.packed:
         return
     sizes = _extents(slab)
     # Group offsets are known only at run time, so batch axes and a ragged M cannot be cut.

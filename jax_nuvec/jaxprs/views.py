@@ -32,6 +32,12 @@ def producer_name(value: Any) -> str | None:
     return value.owner.operation.name if hasattr(value.owner, "operation") else None
 
 
+def is_only_viewed(value: Any) -> bool:
+    """Whether nothing reads it but views that nothing reads."""
+    readers = (use.owner.operation for use in value.uses)
+    return all(x.name in _VIEWS and is_only_viewed(x.results[0]) for x in readers)
+
+
 def _restates_sharding(value: Any) -> bool:
     """On an explicit mesh JAX states the sharding of every result, often more than once."""
     if producer_name(value) != _CONSTRAINT:

@@ -33,6 +33,8 @@ INSTRUCTIONS = {
         "{0} = emulator::to_fp8({1}, {exponent}) << 8 | emulator::to_fp8({2}, {exponent})"
     ),
     r"cvt\.rna\.tf32\.f32": "{0} = emulator::to_tf32_ties_away({1})",
+    r"fma\.rn\.(?P<type>b?f16)x2": "{0} = emulator::fma_{type}_pair({rest})",
+    r"lop3\.b32": "{0} = emulator::look_up_bits({rest})",
     r"div\.full\.f32": "{0} = {1} / {2}",
     r"sqrt\.approx\.f32": "{0} = sqrtf({1})",
     r"ex2\.approx\.f32": "{0} = emulator::inexact(exp2f({1}))",

@@ -12,6 +12,7 @@ from checks import ON_GPU
 
 from emulation import run_program
 from jax_nuvec.ops.cross_entropy import label_terms, rescale
+from jax_nuvec.ops.dequantize import lowering as dequantize_lowering
 from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
@@ -37,6 +38,7 @@ _REAL_FUNCTIONS = {
     "run_gather_sum": gather_sum_lowering.run_plan,
     "run_rescale": rescale.run_rescale,
     "run_correction": label_terms.run_correction,
+    "run_dequantize": dequantize_lowering.run_plan,
     "run_quantize": quantize_lowering.run_plan,
 }
 # Part of jit's cache key, so that emulated and simulated calls never share an executable.

@@ -31,6 +31,8 @@ class WgmmaLoop(NamedTuple):
     type_of_b: str | None = None
     """Of two dtypes, the one that wgmma reads from shared memory. The other must be A's."""
     reads_a_into_registers: Callable[[Matrix], bool] = lambda a: False
+    fragment_registers: Callable[[Tile], int] = lambda tile: tile.k
+    """That A then takes."""
     cost: Callable[[Any], StepCost] = lambda rates: StepCost()
     accumulator_sets: int = 1
     producer_registers: int = 40
@@ -93,6 +95,8 @@ class Method:
     """Whether it emulates f32, and so checks every accumulator, even past the result's edge."""
     is_commutative: bool = True
     """Whether swapping the operands keeps a result's bits."""
+    decodes: bool = False
+    """Whether one operand is a packed weight of another dtype."""
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -101,6 +105,7 @@ class Method:
     def serves(self, problem: Problem) -> bool:
         a, b = problem.a.real_dtype, problem.b.real_dtype
         takes_operands = a in self.dtypes if a == b else {a, b} in map(set, self.mixed_dtypes)
+        takes_operands &= self.decodes == bool(problem.a.packed or problem.b.packed)
         return takes_operands and problem.accuracy in self.accuracies
 
     def __repr__(self) -> str:

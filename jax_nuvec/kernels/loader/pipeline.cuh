@@ -21,7 +21,9 @@ inline bool any_in_warpgroup(u32 warp, bool vote) {
 //
 // TMA is several times slower at filling in zeros than at loading. So with TRIMS, rows past the
 // matrix's edge keep what the stage held before, which reaches only results that are not stored.
-template <class Staged, int SHARERS, bool EVICT_FIRST, bool TRIMS>
+//
+// A PACKED operand's map has all the rows of one step, and then those of the next.
+template <class Staged, int SHARERS, bool EVICT_FIRST, bool TRIMS, bool PACKED>
 struct Boxes {
   static constexpr int PANELS = Staged::WIDTH / Staged::PANEL_WIDTH;
   static constexpr int DOWN = PANELS % SHARERS == 0 ? 1 : SHARERS, COUNT = PANELS * DOWN;
@@ -31,7 +33,7 @@ struct Boxes {
   static constexpr int MAPS = TRIMS && Staged::K_MAJOR ? 2 : 1;
 
   tma::Corner corner;
-  u32 first_row, inside;
+  u32 first_row, inside, packed_rows;
 
   u32 bytes() const {
     if constexpr (!TRIMS) return Staged::BYTES;
@@ -50,6 +52,7 @@ struct Boxes {
       if (TRIMS && row >= inside) continue;
       corner.at[0] = (Staged::K_MAJOR ? k : first_row) + across;
       corner.at[1] = (Staged::K_MAJOR ? first_row : k) + down;
+      if constexpr (PACKED) corner.at[0] = 0, corner.at[1] += k / TILE_K * packed_rows;
       tma::load<(SHARERS > 1), EVICT_FIRST>(maps[MAPS > 1 && row + BOX_ROWS > inside ? 1 : 0],
                                             corner, address + box * (Staged::BYTES / COUNT), full,
                                             (1 << SHARERS) - 1);
@@ -57,8 +60,8 @@ struct Boxes {
   }
 };
 
-using BoxesOfA = Boxes<StagedA, 1, EVICT_A_FIRST, TRIMS_A>;
-using BoxesOfB = Boxes<StagedB, CLUSTER, EVICT_B_FIRST, TRIMS_B>;
+using BoxesOfA = Boxes<StagedA, 1, EVICT_A_FIRST, TRIMS_A, A_IS_PACKED>;
+using BoxesOfB = Boxes<StagedB, CLUSTER, EVICT_B_FIRST, TRIMS_B, B_IS_PACKED>;
 
 // A stage's `empty` barrier, as seen by a consumer warp that is still reading the stage.
 struct ConsumerRelease {
@@ -151,7 +154,7 @@ struct Producer {
   }
 
   BoxesOfB boxes_of_b(const Window& window, const Tile& tile) const {
-    return {corner_of(b, tile), u32(tile.column), window.columns.inside};
+    return {corner_of(b, tile), u32(tile.column), window.columns.inside, u32(b.column_stride)};
   }
 
   // Side by side, the two weights of a gated product look like one of twice the width.
@@ -165,7 +168,7 @@ struct Producer {
   // Takes these steps of each of the PAIRS of operands whose products are summed.
   void load(const Shape& shape, const Tile& tile, const Range& steps) {
     const Window window(shape, tile);
-    BoxesOfA of_a = {corner_of(a, tile), u32(tile.row), window.rows.inside};
+    BoxesOfA of_a = {corner_of(a, tile), u32(tile.row), window.rows.inside, u32(a.column_stride)};
     BoxesOfB of_b = boxes_of_b(window, tile);
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair) {

@@ -2,22 +2,19 @@
 #pragma once
 #include "ptx/ptx.cuh"
 
-// 16 rows by MMA_K as four quarters. An A operand takes them rows first, a B operand K first.
-using Fragment = f32[4];
-
-// ROWS x TILE_K elements in the order of global memory, cut along the contiguous axis into
+// ROWS x DEPTH elements in the order of global memory, cut along the contiguous axis into
 // swizzled panels whose stored rows are up to 128 bytes long. The tensor cores take them as
 // Factors.
-template <class Element_, int ROWS_, bool K_MAJOR_, class Factor = Element_>
+template <class Element_, int ROWS_, bool K_MAJOR_, class Factor = Element_, int DEPTH = TILE_K>
 struct StagedOperand {
   using Element = Element_;
   static constexpr int ROWS = ROWS_, MMA_K = 32 / sizeof(Factor);
   static constexpr bool K_MAJOR = K_MAJOR_;
-  static constexpr int STORED_ROWS = K_MAJOR ? ROWS : TILE_K, WIDTH = K_MAJOR ? TILE_K : ROWS;
+  static constexpr int STORED_ROWS = K_MAJOR ? ROWS : DEPTH, WIDTH = K_MAJOR ? DEPTH : ROWS;
   static constexpr int ROW_BYTES = widest_swizzle(WIDTH * sizeof(Element));
   static constexpr int PANEL_WIDTH = ROW_BYTES / sizeof(Element),
                        PANEL_BYTES = STORED_ROWS * ROW_BYTES;
-  static constexpr int BYTES = ROWS * TILE_K * sizeof(Element);
+  static constexpr int BYTES = ROWS * DEPTH * sizeof(Element);
 
   static constexpr u32 unswizzled_offset(u32 row, u32 k) {
     const u32 along = K_MAJOR ? k : row, stored_row = K_MAJOR ? row : k;
@@ -89,6 +86,7 @@ struct StagedOperand {
 };
 
 // With fewer rows in A than in a tile, the tensor cores read whatever follows, into unused results.
-using StagedA = StagedOperand<ElementA, A_ROWS, A_K_MAJOR, Factor>;
+// A packed A's codes are staged as the fewer elements that their bytes make.
+using StagedA = StagedOperand<ElementA, A_ROWS, A_K_MAJOR, Factor, TILE_K / A_VALUES_PER_ELEMENT>;
 using StagedB = StagedOperand<ElementB, TILE_N, B_K_MAJOR, Factor>;
 constexpr int SLICES = TILE_K / StagedA::MMA_K;

@@ -1,6 +1,7 @@
 // Element types and conversions. Kernels include no CUDA header, which keeps NVRTC fast.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -20,6 +21,14 @@ struct e4m3 {
 struct e5m2 {
   char bits;
 };
+
+struct e8m0 {
+  u8 bits;
+};
+// A quantised weight's other codes.
+struct e2m1;
+struct int4_code;
+struct int8_code;
 
 template <class T, int SIZE>
 struct alignas(sizeof(T) * SIZE) Vector {
@@ -48,6 +57,8 @@ struct Bits<2> : Vector<u16, 1> {};
 
 inline f32 widen(f32 x) { return x; }
 inline f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+// The least is 2^-127, a subnormal, and the greatest is NaN.
+inline f32 widen(e8m0 x) { return __uint_as_float(u32(x.bits) << 23 | (u8(x.bits + 1) < 2) << 22); }
 inline f32 widen(f16 x) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -97,6 +108,23 @@ auto round_all(Value value) {
     }
   }
   return run;
+}
+
+// x * y + z for the two values in each word.
+template <class T>
+u32 fma_pair(u32 x, u32 y, u32 z) {
+  if constexpr (IS_SAME<T, f16>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  }
+  return x;
+}
+
+// x & mask | more. With two constants, the compiler would take two instructions.
+inline u32 and_or(u32 x, u32 mask, u32 more) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(more));
+  return x;
 }
 
 inline f32 max_or_nan(f32 x, f32 y) {

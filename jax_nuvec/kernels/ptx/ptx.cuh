@@ -255,6 +255,10 @@ inline f32 round_to_tf32(f32 x) {
   return __uint_as_float(rounded);
 }
 
+// 16 rows by 32 bytes of K, as four quarters. An A operand takes them rows first, a B operand K
+// first.
+using Fragment = f32[4];
+
 // A 16 x 8 product of 32 bytes of K, in which f32 stands for TF32.
 template <class T>
 void mma_sync(f32* acc, const f32* a, const f32* b);

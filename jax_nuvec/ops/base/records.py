@@ -37,10 +37,11 @@ class Record:
     dtype: str
     result_dtype: str
     kernel: str = "xla"
-    """ "wgmma", "mma", "direct", "outer", "elementwise", "row_sum", "gather_sum", "quantize" or
-    "cublaslt"."""
+    """ "wgmma", "mma", "direct", "outer", "skinny", "elementwise", "row_sum", "gather_sum",
+    "quantize", "dequantize" or "cublaslt"."""
     method: str | None = None
-    """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"; for FP8, the granularity."""
+    """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"; for FP8, the granularity;
+    and for a quantised weight, its codes and the size of its groups, as "int4/128"."""
     reason: str | None = None
     """Why XLA runs the product; None if a kernel of ours does."""
     layout: str | None = None

@@ -32,6 +32,7 @@ from jax_nuvec.ops.base.precision import (
 from jax_nuvec.ops.base.records import Record, Task, is_recording
 from jax_nuvec.ops.dot import pairs
 from jax_nuvec.ops.dot.context import context_of, overwritten_input
+from jax_nuvec.ops.dot.decoding import Decoding
 from jax_nuvec.ops.dot.folding import Array, Folding, fold
 from jax_nuvec.ops.dot.padding import padded, plan_for_padded
 from jax_nuvec.ops.dot.records import NAMES, plain_record, record_of_plan
@@ -75,6 +76,7 @@ class _Decision(NamedTuple):
     folding: Folding
     is_tuned: bool
     why_both_triangles: str | None
+    decoding: Decoding | None = None
 
 
 def _decide(
@@ -82,10 +84,9 @@ def _decide(
     sizes: Mapping[int, int],
     arrays: Sequence[Array],
     device: Device,
-    *,
-    has_one_source: bool = False,
+    sources: Sequence[Any] = (),
 ) -> _Decision:
-    """With `has_one_source`, a and b are views of the same array."""
+    """`sources` are the values that the arrays are views of, if those are known."""
     contraction, options, operands = product.contraction, product.options, product.named(arrays)
     if any(weight != operands.b for weight in operands.weights):
         raise NoKernel("the gate is not laid out as b is")
@@ -110,6 +111,12 @@ def _decide(
         has_heavy_epilogue=product.has_heavy_epilogue,
     ).numbered()
     constraints = options.constraints
+    epilogues = tuple(x.primal for x in product.outputs)
+    is_in_place = sources and folding.b.copy is None and not product.has_pair
+    if is_in_place and (decoding := Decoding.of(problem, sources, device, constraints)):
+        task = Task(decoding.problem, device, constraints, epilogues)
+        return _Decision(task, choose_plan(*task[:3]), folding, False, None, decoding)
+    has_one_source = bool(sources) and sources[0] == sources[1]
     symmetric = with_symmetry(problem, product, sizes, operands, folding, has_one_source)
     why_whole = why_both_triangles(symmetric, problem, device, constraints) if symmetric else None
     problem = problem if why_whole else symmetric or problem
@@ -117,7 +124,7 @@ def _decide(
         raise NoKernel("two kernels are expected to be faster")
     tuned = tuned_plan(problem, device, constraints)
     plan = tuned or choose_plan(problem, device, constraints)
-    task = Task(problem, device, constraints, tuple(x.primal for x in product.outputs))
+    task = Task(problem, device, constraints, epilogues)
     return _Decision(task, plan, folding, bool(tuned), why_whole)
 
 
@@ -148,7 +155,7 @@ class ProductLowering(Lowering[Product]):
 
     def _accept(self, decision: _Decision, context: Context, pads: Iterable[int] = ()) -> Record:
         """Raises if the plan is not to run. `pads` are the buffers that XLA pads."""
-        (task, plan, folding, is_tuned, why_whole), product = decision, self.how
+        (task, plan, folding, is_tuned, why_whole, _), product = decision, self.how
         arrays = [*zip(NAMES, (folding.a, folding.b, folding.result), strict=True)]
         arrays += [("an input", x) for x in folding.inputs]
         context = context._replace(
@@ -191,13 +198,12 @@ class ProductLowering(Lowering[Product]):
             )
             for aval, own, view in zip(named.flat, labels, views, strict=True)
         ]
-        has_one_source = views[0].source == views[1].source
-        decision = _decide(product, sizes, arrays, device, has_one_source=has_one_source)
+        decision = _decide(product, sizes, arrays, device, [x.source for x in views])
         folding = decision.folding
         orders = [x.copy for x in for_each_operand(folding.a, folding.b, folding.inputs)]
         result_order = folding.result.copy or contraction.result
         shapes = [[sizes[label] for label in result_order]] * len(product.outputs)
-        if product.pair_axis is None and not product.stacks_pair:
+        if not product.has_pair:
             sources = [None if order else x.source for x, order in zip(views, orders, strict=True)]
             plan, pitches = plan_for_padded(decision.plan, device, sources)
             if plan.may_overwrite:
@@ -226,7 +232,7 @@ class ProductLowering(Lowering[Product]):
             dense = list(map(laid_out, buffers, labels, orders))
             aligned = [padded(x, pitches[i]) if i in pitches else x for i, x in enumerate(dense)]
             likes = [jax.ShapeDtypeStruct(shape, product.dtype) for shape in shapes]
-            written = run_plan(plan, device, aligned, likes)
+            written = run_plan(plan, device, [*aligned, *buffers[len(dense) :]], likes)
             if folding.result.copy is None:
                 return written
             return [lax.transpose(x, positions(contraction.result, result_order)) for x in written]
@@ -236,6 +242,8 @@ class ProductLowering(Lowering[Product]):
             for view, operand, order in zip(views, self.operands, orders, strict=True)
         ]
         record = self._accept(decision._replace(plan=plan), context_of(product, folding), pitches)
+        if decision.decoding:
+            return decision.decoding.call(self, record, run, values)
         return self.call(record, run, values)
 
     def plan_on_mesh(self) -> Call:

@@ -54,7 +54,7 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         (JAX_DTYPES | FP8_DTYPES)[problem.a.dtype].name,
         JAX_DTYPES[problem.result.dtype].name,
         kernel=plan.choice.kernel,
-        method=kernel.method.name,
+        method=str(problem.b.packed.packing) if problem.b.packed else kernel.method.name,
         layout=problem.layout,
         tile=(kernel.tile.m, kernel.tile.n, kernel.tile.k),
         split_k=plan.splits,

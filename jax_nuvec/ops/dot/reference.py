@@ -95,6 +95,11 @@ class Product:
         return len(self.outputs) > 1 and not self.saved
 
     @property
+    def has_pair(self) -> bool:
+        """Whether two weights, or two results, are the halves of one array."""
+        return self.pair_axis is not None or self.stacks_pair
+
+    @property
     def is_compound(self) -> bool:
         """Whether it is several plainer products wherever one kernel cannot run it."""
         return self.has_gate or len(self.outputs) > 1

@@ -10,7 +10,7 @@ from jax.extend.core import set_current_trace
 from jax.interpreters import ad, partial_eval
 
 from jax_nuvec.epilogue.evaluation import Epilogue, jvp_of, vary_like
-from jax_nuvec.gemm.planner import candidates
+from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.mixed import must_widen
@@ -87,19 +87,14 @@ class CompoundLowering(GroupedLowering[Any]):
 
     def plan(self) -> Call:
         problem, sources, notes, epilogues, is_tunable = self.how.statement(self)
-        if problem.is_compound and not any(
-            candidates(problem, self.device, self.constraints(problem))
-        ):
-            raise NoKernel("no kernel takes all of it in this dtype and layout, on this card")
-        plan, record = self.planned(problem, epilogues, notes, is_tunable=is_tunable)
         stored = self.ctx.avals_out[: len(self.ctx.avals_out) - len(problem.reductions)]
         likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in stored]
 
-        def run(*operands: jax.Array) -> list[jax.Array]:
-            read = operands[: problem.sinks[0].matrix.buffer]
+        def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
+            read = operands[: plan.problem.sinks[0].matrix.buffer]
             return run_with_row_sums(plan, self.device, read, likes)
 
-        return self.call(record, run, sources)
+        return self.planned(problem, epilogues, notes, run, sources, is_tunable=is_tunable)
 
 
 def plain_record(avals: Sequence[Any], product: Any, **facts: Any) -> Record:

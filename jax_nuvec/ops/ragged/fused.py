@@ -165,8 +165,7 @@ class Fused(Product, Compound):
             problem = pairs.with_paired_weights(problem, problem.n)
         if self.stacks_pair:
             problem = pairs.with_paired_results(problem, problem.n)
-        has_pair = self.stacks_pair or self.pair_axis is not None
-        is_tunable = not (self.gathers or self.row_sums or has_pair)
+        is_tunable = not (self.gathers or self.row_sums or self.has_pair)
         epilogues = tuple(x.primal for x in self.outputs)
         return Statement(problem, sources, dense.notes_on_epilogue(self), epilogues, is_tunable)
 

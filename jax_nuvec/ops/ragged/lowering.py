@@ -1,7 +1,8 @@
 """Lowers a ragged product to our custom call, or to lax where no kernel covers it."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,16 +12,17 @@ import numpy as np
 
 from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
 from jax_nuvec.gemm.plan import Plan
-from jax_nuvec.gemm.planner import Constraints, choose_plan, tuned_plan
+from jax_nuvec.gemm.planner import Constraints, best_plan, choose_plan, tuned_plan
 from jax_nuvec.gemm.problem import Groups, Output, Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
 from jax_nuvec.jaxprs.views import View, dense_strides, see_through
-from jax_nuvec.ops.base.lowering import Call, How, Lowering, why_no_dtype
+from jax_nuvec.ops.base.lowering import Call, How, Lowering, NoKernel, why_no_dtype
 from jax_nuvec.ops.base.mixed import widened_call
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES, accuracy_of, factor_dtype, why_no_accuracy
 from jax_nuvec.ops.base.records import Record, Task
 from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot import lowering as dense
+from jax_nuvec.ops.dot.decoding import Decoding
 from jax_nuvec.ops.dot.records import record_of_plan
 from jax_nuvec.ops.dot.reference import NO_EPILOGUE
 from jax_nuvec.ops.ragged.problems import operand
@@ -106,20 +108,38 @@ class GroupedLowering(Lowering[How]):
         problem: Problem,
         outputs: tuple[Epilogue, ...],
         notes: Sequence[str],
+        run: Callable[..., Any],
+        sources: Sequence[Any],
         *,
         is_tunable: bool,
-    ) -> tuple[Plan, Record]:
-        asked, groups = (problem, self.device, self.constraints(problem)), problem.batch[0]
+    ) -> Call:
+        """`run` takes the plan, and then its buffers."""
+        constraints, groups = self.constraints(problem), problem.batch[0]
+        decoding = None
+        # With a second batch axis, XLA may have to repeat the weights.
+        if len(problem.batch) == 1:
+            decoding = Decoding.of(problem, sources, self.device, constraints)
+        if decoding:
+            problem, is_tunable = decoding.problem, False
+        asked = problem, self.device, constraints
+        if problem.is_compound and not best_plan(*asked):
+            raise NoKernel("no kernel takes all of it in this dtype and layout, on this card")
         tuned = tuned_plan(*asked) if is_tunable else None
         plan = tuned or choose_plan(*asked)
         record = record_of_plan(problem, plan)
-        return plan, replace(
+        record = replace(
             record,
             batch=problem.matrices // groups,
             epilogue=primitives_of(*(x.formula for x in outputs)),
             notes=(f"{groups} ragged groups", *notes, *record.notes),
             tuned=bool(tuned),
             _task=Task(*asked, outputs) if is_tunable else None,
+        )
+        run = functools.partial(run, plan)
+        return (
+            decoding.call(self, record, run, sources)
+            if decoding
+            else self.call(record, run, sources)
         )
 
 
@@ -149,17 +169,16 @@ class RaggedLowering(GroupedLowering[RaggedProduct]):
             automatic_mesh.mesh_notes(self.ctx),
         )
         is_tunable = len(problem.batch) == 1 and not notes
-        plan, record = self.planned(problem, NO_EPILOGUE, notes, is_tunable=is_tunable)
 
-        def run(*buffers: jax.Array) -> jax.Array:
-            stored = [
-                x if shape == own else jnp.broadcast_to(x, shape)
-                for x, own, shape in zip(buffers, given, shapes, strict=True)
-            ]
+        def run(plan: Plan, *buffers: jax.Array) -> jax.Array:
+            stored = list(buffers)
+            for i, (own, shape) in enumerate(zip(given, shapes, strict=True)):
+                stored[i] = stored[i] if shape == own else jnp.broadcast_to(stored[i], shape)
             like = jax.ShapeDtypeStruct(self.avals[-1].shape, self.how.dtype)
             return dense.run_plan(plan, self.device, stored, like)
 
-        return self.call(record, run, [a, view.source, sizes])
+        sources = [a, view.source, sizes]
+        return self.planned(problem, NO_EPILOGUE, notes, run, sources, is_tunable=is_tunable)
 
     def plan_on_mesh(self) -> Call:
         return automatic_mesh.plan(self, ShardedRaggedProduct)

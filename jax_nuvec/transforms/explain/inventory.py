@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from jax_nuvec.jaxprs.dataflow import labels_of
 from jax_nuvec.jaxprs.rewriting import Rewriter
 from jax_nuvec.jaxprs.views import shape_of
+from jax_nuvec.ops.base import packed
 from jax_nuvec.ops.base.marking import Mark
 from jax_nuvec.ops.base.records import Record, recording, with_unmet_requests
 from jax_nuvec.ops.base.settings import Options
@@ -104,7 +105,7 @@ def _work_in(
     is_work = operation.name in (_DOT, _RAGGED_DOT) or "call_target_name" in attributes
     if is_work or callees or operation.regions:
         tag = max([tag, *map(int, re.findall(rf"{_TAG}(\d+)", str(operation.location)))])
-    if is_work:
+    if is_work and not packed.is_dropped(operation):
         yield operation, tag
     for callee in callees:
         yield from _work_in(functions[callee], functions, tag)

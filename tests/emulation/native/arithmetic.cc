@@ -29,6 +29,29 @@ u32 to_bf16(f32 x) {
   return x != x ? kNan16 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Both round twice, which makes no difference where the product or the sum is exact.
+u32 fma_f16_pair(u32 x, u32 y, u32 z) {
+  const auto half = [&](int shift) {
+    return to_f16(from_f16(x >> shift) * from_f16(y >> shift) + from_f16(z >> shift)) << shift;
+  };
+  return half(0) | half(16);
+}
+
+u32 fma_bf16_pair(u32 x, u32 y, u32 z) {
+  const auto half = [&](int shift) {
+    const auto of = [&](u32 pair) { return __builtin_bit_cast(f32, pair >> shift << 16); };
+    return to_bf16(of(x) * of(y) + of(z)) << shift;
+  };
+  return half(0) | half(16);
+}
+
+u32 look_up_bits(u32 a, u32 b, u32 c, u32 table) {
+  u32 found = 0;
+  for (int row = 0; row < 8; ++row)
+    if (table >> row & 1) found |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  return found;
+}
+
 u32 joined_halves(Registers halves) {
   return *static_cast<u16*>(halves.begin()[0]) | u32(*static_cast<u16*>(halves.begin()[1])) << 16;
 }

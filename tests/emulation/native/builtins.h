@@ -40,6 +40,12 @@ inline int __float2int_rz(f32 x) {
 inline int __popc(u32 x) { return x ? 1 + __popc(x & (x - 1)) : 0; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline u32 __byte_perm(u32 x, u32 y, u32 selectors) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= ((u64(y) << 32 | x) >> (selectors >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return picked;
+}
 inline u32 __umulhi(u32 x, u32 y) { return u64(x) * y >> 32; }
 inline auto __ldg(const auto* pointer) { return *pointer; }
 inline void __trap() { emulator::fail("the kernel traps"); }

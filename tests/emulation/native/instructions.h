@@ -55,6 +55,9 @@ struct Immediate {
 f32 from_f16(u16 bits);
 u32 to_f16(f32 x);
 u32 to_bf16(f32 x);
+u32 fma_f16_pair(u32 x, u32 y, u32 z);
+u32 fma_bf16_pair(u32 x, u32 y, u32 z);
+u32 look_up_bits(u32 a, u32 b, u32 c, u32 table);
 u32 joined_halves(Registers halves);
 u32 to_fp8(f32 x, int exponent_bits);
 u32 larger_magnitudes(u32 pair, u32 other);

@@ -27,7 +27,7 @@ def _fill_cycles(plan: WgmmaPlan, rate: Any) -> float:
             rows += staged * rate.straddling_slowdown
         if not trims:
             rows += rate.zero_fill_slowdown * missing / (1 if is_one_wave else tiles)
-        total += rows * given.item_bytes
+        total += rows * given.value_bytes
     return total * plan.tile.k / rate.fill_bytes_per_cycle
 
 

@@ -1,6 +1,7 @@
 """The launch of kernels/impls/wgmma_gemm.cu."""
 
 import itertools
+import math
 from dataclasses import replace
 
 from jax_nuvec.gemm.arguments import operands, result_tiles, store_settings
@@ -47,11 +48,30 @@ def _tensor_map(
     return TensorMap(address, kind, row_bytes, axes, promotion)
 
 
+def _as_rows(packed: Matrix) -> Matrix:
+    """Its codes as TMA reads them: all the rows of one block of K, and then those of the next."""
+    assert packed.packed
+    rows, columns = (
+        math.prod(packed.packed_shape),
+        packed.packed.packing.column_bytes // packed.item_bytes,
+    )
+    strides = tuple(x * rows * columns for x in packed.matrix_strides)
+    return Matrix(packed.dtype, rows, columns, columns, 1, strides, packed.buffer)
+
+
+def _as_argument(operand: Matrix) -> Matrix:
+    """A packed operand's column stride counts the rows from one block of K to the next."""
+    return replace(operand, column_stride=operand.packed_shape[1]) if operand.packed else operand
+
+
 def _operand_maps(
     plan: WgmmaPlan, operand: Matrix, extent: int, sharers: int, trims: bool
 ) -> list[Member]:
     """With the boxes that `Boxes` in kernels/loader/pipeline.cuh expects."""
     depth = _staged_depth(plan)
+    if operand.packed:
+        operand = _as_rows(operand)
+        depth = operand.columns
     rows, width = (extent, depth) if operand.is_row_major else (depth, extent)
     row_bytes = widest_swizzle(width * operand.item_bytes)
     panels = width * operand.item_bytes // row_bytes
@@ -218,6 +238,9 @@ def launch(plan: WgmmaPlan) -> Launch:
         "EVICT_B_FIRST": plan.evicts_operands_first[1],
         "EVICT_RESULT_FIRST": plan.evicts_result_first,
         "HELD_SUBTILES": _held_subtiles(plan, grid.blocks),
+        "A_VALUES_PER_ELEMENT": plan.values_per_element,
+        "A_IS_PACKED": bool(a.packed),
+        "B_IS_PACKED": bool(b.packed),
         "TRIMS_A": plan.trims[0],
         "TRIMS_B": plan.trims[1],
         "LAUNCHES_DEPENDENTS": bool(plan.workspace.passes_after or problem.part_depth),
@@ -229,5 +252,6 @@ def launch(plan: WgmmaPlan) -> Launch:
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     offsets = itertools.accumulate(plan.staged_inputs.values(), initial=0)
     finish = epilogue(problem, dict(zip(plan.staged_inputs, offsets, strict=False)))
-    components = Component(maps, {}), operands(a, b), tiles, own, _gather(problem), finish
+    factors = operands(_as_argument(a), _as_argument(b))
+    components = Component(maps, {}), factors, tiles, own, _gather(problem), finish
     return make_launch("impls/wgmma_gemm.cu", plan.name, plan.device, grid, *components)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from jax_nuvec.gemm.epilogue_source import leading_reductions
 from jax_nuvec.gemm.methods.base import Method, WgmmaLoop
+from jax_nuvec.gemm.packing import CODE_BITS
 from jax_nuvec.gemm.plan import Choice, KernelPlan
 from jax_nuvec.gemm.problem import (
     CACHE_LINE,
@@ -155,7 +156,7 @@ class WgmmaPlan(KernelPlan):
 
     @property
     def spare_registers(self) -> int:
-        fragments = self.tile.k if self.a_in_registers else 0
+        fragments = self.loop.fragment_registers(self.tile) if self.a_in_registers else 0
         accumulators = self.loop.accumulator_sets * self.warp_tiles * self.width // 2
         accumulators += self._promoted_registers
         return self.registers[1] - accumulators - fragments - _ADDRESSING_REGISTERS
@@ -178,7 +179,8 @@ class WgmmaPlan(KernelPlan):
     def trims(self) -> tuple[bool, bool]:
         """Whether those rows stay unloaded. A guard would flag the stale values in their place."""
         of_a, of_b = (rows >= 8 and not self.method.is_guarded for rows in self.missing_rows)
-        return of_a and not self.problem.is_ragged_in_m, of_b
+        a, b = self.problem.a, self.problem.b
+        return of_a and not (self.problem.is_ragged_in_m or a.packed), of_b and not b.packed
 
     @property
     def steps(self) -> int:
@@ -186,9 +188,16 @@ class WgmmaPlan(KernelPlan):
         return self.problem.pairs * of_pair
 
     @property
+    def values_per_element(self) -> int:
+        """Of A, whose codes are staged as elements of its dtype if it is packed."""
+        a = self.problem.a
+        return 8 * a.item_bytes // CODE_BITS[a.packed.packing.codes] if a.packed else 1
+
+    @property
     def stage_bytes(self) -> int:
         of_b = self.width * self.loop.staged_copies_of_b * self.problem.b.item_bytes
-        return (self.a_rows * self.problem.a.item_bytes + of_b) * self.tile.k
+        of_a = self.a_rows * self.problem.a.item_bytes * self.tile.k // self.values_per_element
+        return of_a + of_b * self.tile.k
 
     @cached_property
     def subtile_n(self) -> int:
@@ -333,6 +342,8 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
         return None
     if problem.is_mixed and problem.b.dtype != loop.type_of_b:
         return None
+    if choice.method.decodes and not problem.a.packed:
+        return None
     has_whole_blocks = choice.tile.m == SCALE_BLOCK and choice.tile.n % SCALE_BLOCK == 0
     if problem.quantized and (choice.ping_pong or not has_whole_blocks):
         return None
@@ -364,7 +375,7 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
 def _usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
     heights, widths, depths = loop_of(method).tile_sizes
     widths = [n for n in widths if n == 16 or n % 32 == 0]
-    depth = CACHE_LINE // problem.wider.item_bytes
+    depth = max(CACHE_LINE // problem.wider.item_bytes, depths[0])
     for m, n in itertools.product(
         useful_sizes(heights, problem.m), useful_sizes(widths, problem.n)
     ):

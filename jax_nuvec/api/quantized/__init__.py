@@ -1,0 +1,1 @@
+"""`QuantizedWeight`, and how the products take one."""

@@ -1,0 +1,61 @@
+"""Lets a public product take a `QuantizedWeight` for each of its weights.
+
+The function sees the dequantised array, and its lowering finds the codes behind that.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_nuvec.api.arguments import as_array
+from jax_nuvec.api.quantized.weight import QuantizedWeight
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PRODUCTS = "product", "ragged_product"
+
+
+def _saves_products(primitive: Any, *_: Any, **__: Any) -> bool:
+    """So a backward pass dequantises again, and keeps no copy of a weight."""
+    return primitive.name.startswith("nuvec_") and primitive.name.endswith(_PRODUCTS)
+
+
+def takes_quantized(
+    rows: str, *weights: str
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """The names are those of the function's arguments."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if not any(isinstance(x, QuantizedWeight) for x in (*args, *kwargs.values())):
+                return function(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            given = bound.arguments
+            x = as_array(function.__name__, rows, given[rows])
+            quantized = {y: given[y] for y in weights if isinstance(given[y], QuantizedWeight)}
+
+            def run(x: jax.Array, quantized: dict[str, QuantizedWeight]) -> Result:
+                own = signature.bind(*args, **kwargs)
+                own.arguments[rows] = x
+                for name, w in quantized.items():
+                    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+                    dtype = x.dtype if is_float else w.dtype
+                    if w.order is not None and w.order.ndim == 2 and len(weights) == 1:
+                        own.arguments |= {rows: x[..., w.order[:, 0]], name: w._as_stored(dtype)}
+                    else:
+                        own.arguments[name] = w.dequantize(dtype)
+                return function(*own.args, **own.kwargs)
+
+            return jax.checkpoint(run, policy=_saves_products)(x, quantized)
+
+        return call
+
+    return decorate

@@ -1,0 +1,1 @@
+"""A quantised weight as floats. A product that reads them may decode the weight itself."""
