@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jax_nuvec.epilogue.evaluation import Epilogue
 from jax_nuvec.epilogue.translation import FLOATS, Translation
@@ -24,6 +25,8 @@ class Absorber(NamedTuple):
     """Whether an equation of its primitive can still take an epilogue."""
     run: Callable[[Any, tuple[Epilogue, ...], Sequence[Any], Sequence[Any]], list[Any]]
     """Takes that equation's product, the new outputs, its operands, and the outputs' inputs."""
+    is_fp8: bool = False
+    """Its operands are then stacks of matrices, and so its result may be reshaped on the way."""
 
 
 ABSORBERS: dict[str, Absorber] = {}
@@ -36,11 +39,29 @@ class Joined(NamedTuple):
     translation: Translation
 
 
+def _is_reshape(eqn: Any) -> bool:
+    return bool(eqn) and eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is None
+
+
+def _reshaped(level: Level, var: Any) -> Any:
+    """What the variable becomes, through reshapes that are each the only reader of theirs."""
+    while len(readers := level.readers(var)) == 1 and _is_reshape(readers[0]):
+        (var,) = readers[0].outvars
+    return var
+
+
+def _has_kernel(lowering: Lowering[Any], absorber: Absorber, first: Any) -> bool:
+    if absorber.is_fp8:
+        return Lowering(lowering.ctx, **first.params).device.capabilities.has_wgmma
+    return all(x.aval.dtype in FLOATS for x in first.invars[:2])
+
+
 def _joined(lowering: Lowering[Any], level: Level, first: Any, second: Any) -> Joined | None:
     """Both lowerings ask this, and get the same answer."""
     if not (first and second and second.primitive.name == DERIVATIVE):
         return None
-    absorber, cotangent = ABSORBERS.get(first.primitive.name), first.outvars[0]
+    absorber, result = ABSORBERS.get(first.primitive.name), first.outvars[0]
+    cotangent = _reshaped(level, result) if absorber and absorber.is_fp8 else result
     if not (
         absorber
         and absorber.is_bare(first)
@@ -48,7 +69,8 @@ def _joined(lowering: Lowering[Any], level: Level, first: Any, second: Any) -> J
         and len(level.readers(cotangent)) == 1
         and first.ctx == second.ctx
         and not is_partitioned_by_xla(lowering.ctx)
-        and all(x.aval.dtype in FLOATS for x in first.invars[:2])
+        and cotangent.aval.shape[-1:] == result.aval.shape[-1:]
+        and _has_kernel(lowering, absorber, first)
         and all(x.aval == cotangent.aval for x in second.outvars)
     ):
         return None
@@ -65,7 +87,7 @@ def placeholder(lowering: Lowering[Any]) -> Any:
     """For a product: the zeros that it lowers to if it is absorbed, or else None."""
     if (level := _own_level(lowering)) is None:
         return None
-    reader = next(iter(level.readers(level.eqn.outvars[0])), None)
+    reader = next(iter(level.readers(_reshaped(level, level.eqn.outvars[0]))), None)
     if _joined(lowering, level, level.eqn, reader) is None:
         return None
     return lowering.inline(lambda *_, product: jnp.zeros(lowering.avals[-1].shape, product.dtype))
@@ -75,5 +97,8 @@ def absorbed_by(lowering: Lowering[Any]) -> tuple[Joined, list[Any]] | None:
     """For a derivative. It also gives the values of the product's operands."""
     if (level := _own_level(lowering)) is None:
         return None
-    joined = _joined(lowering, level, level.writer(level.eqn.invars[-1]), level.eqn)
+    writer = level.writer(level.eqn.invars[-1])
+    while _is_reshape(writer):
+        writer = level.writer(writer.invars[0])
+    joined = _joined(lowering, level, writer, level.eqn)
     return joined and (joined, list(map(level.read, joined.first.invars)))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -71,6 +72,15 @@ def _reference(*operands: jax.Array, derivative: Derivative) -> list[jax.Array]:
     return derivative(*operands)
 
 
+def _regrouped(x: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+    """It broadcasts to one shape, and then to another with the same size and last axis."""
+    if old == new:
+        return x
+    if x.size == x.shape[-1]:
+        return x.reshape(*[1] * (len(new) - 1), x.shape[-1])
+    return jnp.broadcast_to(x, (*old[:-1], x.shape[-1])).reshape(*new[:-1], x.shape[-1])
+
+
 class _Lowering(Lowering[Derivative]):
     def elsewhere(self) -> Any:
         return self.inline(_reference)
@@ -80,11 +90,13 @@ class _Lowering(Lowering[Derivative]):
             return self.elsewhere()
         (first, translation), factors = found
         absorber, count = absorption.ABSORBERS[first.primitive.name], len(factors)
-        outputs = tuple(x.primal for x in translation.epilogues)
+        outputs, cotangent = tuple(x.primal for x in translation.epilogues), self.ctx.avals_in[-1]
 
         def run(*operands: jax.Array) -> list[jax.Array]:
             inputs = translation.inputs(*operands[count:-1])
-            return absorber.run(first.params["product"], outputs, operands[:count], inputs)
+            inputs = [_regrouped(x, cotangent.shape, first.outvars[0].aval.shape) for x in inputs]
+            results = absorber.run(first.params["product"], outputs, operands[:count], inputs)
+            return [x.reshape(cotangent.shape) for x in results]
 
         avals = [*(x.aval for x in first.invars), *self.ctx.avals_in]
         return mlir.lower_fun(run)(self.ctx.replace(avals_in=avals), *factors, *self.operands)
