@@ -60,8 +60,8 @@ def matmul(
     """`jax.numpy.matmul` in FP8, as are the two products of its gradient.
 
     Scales come from the current values: one for each "tensor", "row" or "block", as `recipe` says.
-    The backward pass keeps FP8 copies of `x` and `w`. There is no forward mode, and `precision`
-    has no effect.
+    The backward pass keeps FP8 copies of `x` and `w`. Forward mode multiplies tangents by those,
+    without FP8. There are no second derivatives, and `precision` has no effect.
     """
     x, w = read.floats("fp8.matmul", "x", x), read.floats("fp8.matmul", "w", w)
     *aligned, contraction = align("fp8.matmul", x, w, ("x", "w"))

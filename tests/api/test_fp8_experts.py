@@ -1,12 +1,14 @@
 """`experts(fp8=...)` against a dense loop over the experts in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import widened
-from expert_layers import assert_step_is_right, draw_layer, step_of
-from fp8_checks import RECIPES, fp8_hardware  # noqa: F401
+from checks import assert_close, bf16, widened
+from expert_layers import assert_step_is_right, dense_loop, draw_layer, step_of
+from fp8_checks import RECIPES, fp8_hardware, quantized, real  # noqa: F401
 
 import jax_nuvec as nv
 
@@ -66,5 +68,45 @@ def test_every_product_is_ours_and_in_fp8(rng):
     records = nv.explain(step_of(nv.experts, fp8="block"))(learned, indices, learned["x"])
     products = [(x.kernel, x.dtype) for x in records if x.k]
     assert products == [("wgmma", "float8_e4m3fn")] * 8
-    assert [x.kernel for x in records].count("quantize") == 8
+    assert [x.kernel for x in records].count("quantize") == 10
     assert [x.kernel for x in records].count("gather_sum") == 2
+    assert sum("logistic" in x.epilogue for x in records) == 2
+    # Only the copies of x and of the cotangent are gathered.
+    assert sum("gathers its rows" in x.notes for x in records) == 4
+
+
+def test_on_the_emulator(rng, emulated):
+    assert_step_is_right(rng, *draw_layer(rng, 20, 32, 144, 2, 2), fp8="block")
+
+
+@pytest.mark.parametrize(
+    ("name", "products"), [("x", 3), ("w_up", 2), ("w_down", 1), ("weights", 1), ("biases", 1)]
+)
+def test_one_gradient_runs_only_its_own_products(rng, name, products):
+    learned, indices = draw_layer(rng, 16, 32, 64, 2, 2, biases="gud")
+
+    def step(own, others, cotangent):
+        def layer(own):
+            return nv.experts(**others | {name: own}, indices=indices, fp8="row")
+
+        result, pull_back = jax.vjp(layer, own)
+        return result, pull_back(cotangent)
+
+    records = nv.explain(step)(learned[name], learned, learned["x"])
+    assert sum(x.dtype == "float8_e4m3fn" for x in records if x.k) == 2 + products
+
+
+def test_forward_mode(rng):
+    learned, indices = draw_layer(rng, 20, 32, 32, 2, 2)
+    changes, _ = draw_layer(rng, 20, 32, 32, 2, 2)
+
+    def tangent(layer, learned, changes):
+        return jax.jvp(lambda x: layer(**x, indices=indices), [learned], [changes])[1]
+
+    in_fp8 = functools.partial(nv.experts, fp8="block")
+    found = jax.jit(functools.partial(tangent, in_fp8))(learned, changes)
+    for name in "w_gate", "w_up", "w_down":
+        learned[name] = real(*quantized(learned[name], (128, 128))).astype(bf16)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        exact = np.asarray(tangent(dense_loop, *jax.tree.map(widened, (learned, changes))))
+    assert_close(found, exact, abs(exact).max(1, keepdims=True).repeat(32, 1), 2.0**-6)

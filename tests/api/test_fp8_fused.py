@@ -256,8 +256,81 @@ def test_an_error_names_the_argument(sizes, dtype, recipe, error, message):
         nv.linear(np.ones((4, 8), dtype), np.ones((2, 8, 8), dtype), group_sizes=sizes, fp8=recipe)
 
 
+def _two_layers(sizes, x, w_down, *first):
+    """`first` is a weight and its bias, or two weights."""
+    keywords = {"group_sizes": sizes and np.int32(sizes), "fp8": "block"}
+    layer = nv.gated_linear if first[0].shape == first[1].shape else nv.linear
+    return nv.linear(layer(x, *first, activation=jnp.tanh, **keywords), w_down, **keywords)
+
+
+@pytest.mark.parametrize("is_gated", [True, False])
+@pytest.mark.parametrize("sizes", [None, (25, 0, 9)])
+def test_a_derivative_is_the_epilogue_of_the_product_before_it(request, rng, sizes, is_gated):
+    if is_gated and not ON_GPU:
+        request.getfixturevalue("emulated")
+    rows, stack = ((40,), (3,)) if sizes else ((2, 20), ())
+    shapes = (*stack, 48, 32), (*stack, 32, 48), (*stack, 32, 48) if is_gated else (48,)
+    cotangent, x, w_down, *first = draw(rng, (*rows, 32), (*rows, 32), *shapes, dtype=bf16)
+    if sizes:
+        x[sum(sizes) :] = cotangent[sum(sizes) :] = np.nan
+    step, arrays = step_of(functools.partial(_two_layers, sizes)), (cotangent, x, w_down, *first)
+    fused = [y for y in nv.explain(step)(*arrays) if "tanh" in y.epilogue]
+    assert [(y.kernel, y.dtype) for y in fused] == [("wgmma", "float8_e4m3fn")] * 2
+    _, of_x, _, *of_first = map(np.asarray, step(*arrays))
+
+    x, of_x, cotangent = (y.reshape(40, 32) for y in (x, of_x, cotangent))
+    eps, terms = float(jnp.finfo(e4m3).eps), []
+    for group in np.flatnonzero(sizes) if sizes else [()]:
+        own = slice(sum(sizes[:group]), sum(sizes[: group + 1])) if sizes else slice(None)
+        hidden = np.zeros((len(x[own]), 48))
+        a, b = step_factors("block", hidden, w_down[group], cotangent[own])[1]
+        factors = [step_factors("block", x[own], w[group], hidden) for w in first[: 1 + is_gated]]
+        acc, *up = (np.matmul(y[0][0], y[0][1].T) for y in factors)
+        acc += 0 if is_gated else widened(first[1])
+        slopes = [a @ b.T / np.cosh(acc) ** 2 * np.prod(up, 0), a @ b.T * np.tanh(acc)]
+        terms.append(slopes[0])
+        assert_within_roundings(of_x[own], slopes[: len(factors)], [y[1][1] for y in factors], eps)
+        for found, slope, y in zip(of_first, slopes, factors, strict=False):
+            assert_within_roundings(found[group].T, [slope.T], [y[2][0]], eps)
+    if not is_gated:
+        assert_close(of_first[1], np.vstack(terms).sum(0), abs(np.vstack(terms)).sum(0), 2.0**-7)
+
+
+def test_a_cotangent_that_is_read_twice_is_written():
+    def layer(x, w):
+        hidden = nv.linear(x, w, activation=jnp.tanh, fp8="row")
+        return nv.linear(hidden, w, fp8="row") + hidden
+
+    records = nv.explain(step_of(layer))(*[like(64, 64, dtype=bf16)] * 3)
+    assert sum("tanh" in x.epilogue for x in records) == 1
+
+
 @pytest.mark.parametrize("layer", [_dense, _ragged])
-def test_forward_mode_says_why_it_raises(layer):
-    x, w, bias = (jnp.ones(shape) for shape in [(4, 16), (1, 16, 16), (16,)])
-    with pytest.raises(TypeError, match="no forward mode"):
-        jax.jvp(lambda bias: layer(x, w, bias, np.int32([4])), (bias,), (bias,))
+def test_forward_mode_multiplies_by_the_saved_copies(rng, layer):
+    shapes = (24, 32), (2, 32, 16), (16,)
+    (x, w, bias), tangents = draw(rng, *shapes), draw(rng, *((2, *y) for y in shapes))
+    sizes = (9, 15) if layer is _ragged else (24, 0)
+
+    def tangent(*changes):
+        return jax.jvp(functools.partial(layer, sizes=np.int32(sizes)), (x, w, bias), changes)[1]
+
+    found, (dx, dw, of_bias) = jax.jit(jax.vmap(tangent))(*tangents), map(widened, tangents)
+    factors = by_groups("row", x, w, np.zeros((24, 16)), sizes)
+    for group, ((a, b), (_, saved_w), (saved_x, _)) in enumerate(factors):
+        own = slice(sum(sizes[:group]), sum(sizes[: group + 1]))
+        exact, size = (
+            f(dx[:, own]) @ f(saved_w) + f(saved_x.T) @ f(dw[:, group]) + f(of_bias[:, None])
+            for f in (np.asarray, abs)
+        )
+        assert_close(found[:, own], exact / np.cosh(a @ b.T + bias) ** 2, size, FP8_SUM + 2.0**-18)
+
+
+def test_reverse_over_reverse_that_quantises_nothing_twice(rng):
+    x, w, bias, cotangent = draw(rng, (8, 16), (1, 16, 16), (16,), (8, 16))
+
+    def of_bias(cotangent):
+        y, pull_back = jax.vjp(lambda bias: _dense(x, w, bias, None), bias)
+        return pull_back(cotangent)[0].sum(), y
+
+    found, y = jax.jit(jax.grad(of_bias, has_aux=True))(cotangent)
+    assert_close(found, 1 - widened(y) ** 2, np.ones(y.shape), 2.0**-18)

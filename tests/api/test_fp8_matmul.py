@@ -241,15 +241,28 @@ def test_what_cannot_be_done_is_explained():
         jax.eval_shape(jax.hessian(lambda x: nv.fp8.matmul(x, x).sum()), x)
 
 
-def test_forward_mode_says_why_not_and_what_to_do():
-    x = jnp.ones((4, 4))
+@pytest.mark.parametrize(
+    "derive",
+    [lambda f, x, dx: jax.jvp(f, x, dx)[1], lambda f, x, dx: jax.linearize(f, *x)[1](*dx)],
+    ids=["jvp", "linearize"],
+)
+def test_forward_mode_multiplies_by_the_saved_copies(rng, derive):
+    (x, w, cotangent), (dx, dw, _) = draw(rng, 5, 20, 24), draw(rng, 5, 20, 24)
+    found = jax.jit(functools.partial(derive, layer("row")))((x, w), (dx, dw))
+    _, (_, saved_w), (saved_x, _) = step_factors("row", x, w, cotangent)
+    assert_scaled_product(found, np.hstack([dx, saved_x.T]), np.vstack([saved_w, dw]).T)
 
-    def tangent(x):
-        return jax.jvp(lambda x: nv.fp8.matmul(x, x), (x,), (x,))[1]
 
-    for attempt in tangent, jax.jit(tangent).lower, jax.jit(jax.vmap(tangent)).trace:
-        with pytest.raises(TypeError, match=r"no forward mode.*quantises the cotangent.*Use grad"):
-            attempt(x)
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_forward_mode_of_an_accelerated_function(is_ragged):
+    def model(x, w):
+        return jnp.tanh(lax.ragged_dot(x, w, np.int32([1025])) if is_ragged else x @ w[0])
+
+    def tangent(*arrays):
+        return jax.jvp(nv.accelerate(model, fp8="row"), arrays, arrays)
+
+    records = nv.explain(tangent)(like(1025, 1024, dtype=bf16), like(1, 1024, 1024, dtype=bf16))
+    assert [x.dtype for x in records if x.k] == ["float8_e4m3fn", "bfloat16", "bfloat16"]
 
 
 def test_precision_is_checked_and_has_no_effect():

@@ -229,6 +229,32 @@ def test_a_gate_in_fp8(monkeypatch, recipe):
     assert_compiles_cleanly(own.plan, own.device)
 
 
+def _two_layers(x, w, sizes=None, *, fp8):
+    keywords = {"group_sizes": sizes, "fp8": fp8}
+    return nv.linear(nv.gated_linear(x, w, w, **keywords), w, **keywords)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("recipe", "layer"),
+    [
+        ("block", lambda x, w, n, fp8: nv.experts(x, w, w, w, n, x[:, :2], fp8=fp8)),
+        ("block", lambda x, w, n, fp8: _two_layers(x, w[0], fp8=fp8)),
+        ("row", lambda x, w, n, fp8: _two_layers(x, w, n[:8, 0], fp8=fp8)),
+    ],
+    ids=["experts", "dense", "ragged"],
+)
+def test_the_derivative_of_a_gate_in_fp8(monkeypatch, recipe, layer):
+    planned = []
+    monkeypatch.setattr(OwnPlan, "record", lambda own, whole, *_: planned.append(own) or whole)
+    step = jax.grad(lambda *x: layer(*x, recipe).sum().astype("f4"), (0, 1))
+    x, w = like(8192, 1280, dtype=bf16), like(8, 1280, 1280, dtype=bf16)
+    nv.explain(step)(x, w, like(8192, 2, dtype="i4"))
+    (own,) = (x for x in planned if len(x.problem.inputs) > 1)
+    assert not own.plan.passes_after
+    assert_compiles_cleanly(own.plan, own.device)
+
+
 @pytest.mark.parametrize(("axis", "layout", "shared"), [("m", "nn", "a"), ("k", "tn", "ab")])
 def test_a_gate_with_gathered_rows(axis, layout, shared):
     bare = with_groups(make_problem("bf16", *CUBE, layout, batch=(4,), shared=shared), axis)

@@ -71,7 +71,7 @@ class Layer:
     def fused(
         self,
         form: Form,
-        factors: Sequence[jax.Array],
+        factors: Sequence[Any],
         grouping: Grouping,
         epilogue: Callable[[list[jax.Array], Any], list[jax.Array]],
         operands: Any,
@@ -84,7 +84,8 @@ class Layer:
         per_group = {i: x.values for i, x in enumerate(given) if isinstance(x, PerGroup)}
         for i, values in per_group.items():
             given[i] = expanded(values, grouping.sizes, rows, self.options)
-        acc = jax.typeof(a).update(shape=(rows, w.shape[2 if form is Form.NN else 1]), dtype=wide)
+        shape = rows, w.shape[2 if form is Form.NN else 1]
+        acc = jax.typeof(grouping.sizes).update(shape=shape, dtype=wide)
         traced = jax.make_jaxpr(
             lambda accs, arrays: epilogue(accs, jax.tree.unflatten(structure, arrays))
         )([acc] * (len(factors) - 1), given)
@@ -93,7 +94,7 @@ class Layer:
         return multiply_traced(product, traced, factors, given, per_group, grouping)
 
     def combined(
-        self, routing: Routing, activated: jax.Array, share: jax.Array, given: Operands
+        self, routing: Routing, activated: Any, share: jax.Array, given: Operands
     ) -> jax.Array:
         """The last product, and each token's sum of its rows."""
 
@@ -113,9 +114,8 @@ def _per_group(bias: jax.Array | None) -> PerGroup | None:
 
 
 @jax.numpy_rank_promotion("allow")
-def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
-    """The result, and then the pre-activations, which are written only if they are read."""
-    share = routing.by_rows(given.weights)
+def hidden_rows(layer: Layer, routing: Routing, share: jax.Array, given: Operands) -> list[Any]:
+    """The hidden values times their shares, and then the pre-activations."""
 
     def hidden(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
         share, biases, constants = operands
@@ -125,11 +125,18 @@ def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
 
     factors = [given.x, *(getattr(given, w) for w, _ in given.inner)]
     operands = share, [_per_group(getattr(given, b)) for _, b in given.inner], given.constants
-    activated, *saved = layer.fused(Form.NN, factors, routing.gathering, hidden, operands)
+    return layer.fused(Form.NN, factors, routing.gathering, hidden, operands)
+
+
+@jax.numpy_rank_promotion("allow")
+def forward(layer: Layer, routing: Routing, given: Operands) -> list[jax.Array]:
+    """The result, and then the pre-activations, which are written only if they are read."""
+    share = routing.by_rows(given.weights)
+    activated, *saved = hidden_rows(layer, routing, share, given)
     return [layer.combined(routing, activated, share, given), *saved]
 
 
-def _of_last_bias(
+def of_last_bias(
     layer: Layer, routing: Routing, given: Operands, cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Its gradient, and what it adds to that of the router's weights."""
@@ -157,6 +164,46 @@ def _of_x(
 
 
 @jax.numpy_rank_promotion("allow")
+def slopes_of(
+    layer: Layer, routing: Routing, given: Operands, saved: Sequence[jax.Array], cotangent: Any
+) -> list[jax.Array]:
+    """The cotangents of the pre-activations, the hidden rows again, and each share's cotangent."""
+    wide = given.weights.dtype
+
+    def derivative(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
+        (acc,), (share, preactivations, constants) = accs, operands
+        hidden, pull_back = jax.vjp(
+            lambda *x: layer.activate(constants, *x), *(x.astype(wide) for x in preactivations)
+        )
+        return [*pull_back(acc * share), hidden * share, acc * hidden]
+
+    operands = routing.by_rows(given.weights), list(saved), given.constants
+    return layer.fused(
+        Form.NT, [cotangent, given.w_down], routing.gathering, derivative, operands, row_sums=1
+    )
+
+
+def small_gradients(
+    layer: Layer,
+    routing: Routing,
+    given: Operands,
+    cotangent: jax.Array,
+    slopes: Sequence[jax.Array],
+    of_shares: jax.Array,
+) -> dict[str, jax.Array]:
+    """Those of the router's weights and of the biases, by name."""
+    found = {"weights": routing.by_choices(of_shares)}
+    if given.b_down is not None:
+        found["b_down"], more = of_last_bias(layer, routing, given, cotangent)
+        found["weights"] += more
+    (ones,) = vary_like([jnp.ones((of_shares.shape[0], ALIGNED_WIDTH), given.x.dtype)], of_shares)
+    for (_, b), slope in zip(given.inner, slopes, strict=True):
+        summing = RaggedProduct(Form.TN, layer.precision, given.weights.dtype, layer.options)
+        found[b] = multiply(summing, ones, slope, routing.sizes)[:, 0]
+    return found
+
+
+@jax.numpy_rank_promotion("allow")
 def backward(
     layer: Layer,
     routing: Routing,
@@ -167,24 +214,9 @@ def backward(
 ) -> dict[str, jax.Array]:
     """The gradients of the operands that are `wanted`, by name."""
     layer = replace(layer, options=replace(layer.options, tile=None, split_k=None))
-    dtype, wide, found = given.x.dtype, given.weights.dtype, {}
-
-    def derivative(accs: list[jax.Array], operands: Any) -> list[jax.Array]:
-        (acc,), (share, preactivations, constants) = accs, operands
-        hidden, pull_back = jax.vjp(
-            lambda *x: layer.activate(constants, *x), *(x.astype(wide) for x in preactivations)
-        )
-        return [*pull_back(acc * share), hidden * share, acc * hidden]
-
-    operands = routing.by_rows(given.weights), list(saved), given.constants
-    *slopes, activated, of_shares = layer.fused(
-        Form.NT, [cotangent, given.w_down], routing.gathering, derivative, operands, row_sums=1
-    )
-    found["weights"] = routing.by_choices(of_shares)
-    if given.b_down is not None:
-        found["b_down"], more = _of_last_bias(layer, routing, given, cotangent)
-        found["weights"] += more
-    gradients = WeightGradients(layer.precision, dtype, layer.options)
+    *slopes, activated, of_shares = slopes_of(layer, routing, given, saved, cotangent)
+    found = small_gradients(layer, routing, given, cotangent, slopes, of_shares)
+    gradients = WeightGradients(layer.precision, given.x.dtype, layer.options)
     transposed = replace(gradients, is_transposed=True)
     (found["w_down"],) = transposed.bind(cotangent, activated, *routing.gathering.operands)
     inner = {w: x for (w, _), x in zip(given.inner, slopes, strict=True) if w in wanted}
@@ -194,9 +226,5 @@ def backward(
             gradients.bind(given.x, *inner.values(), *routing.gathering.operands),
             strict=True,
         )
-    (ones,) = vary_like([jnp.ones((activated.shape[0], ALIGNED_WIDTH), dtype)], activated)
-    for (_, b), slope in zip(given.inner, slopes, strict=True):
-        summing = RaggedProduct(Form.TN, layer.precision, wide, layer.options)
-        found[b] = multiply(summing, ones, slope, routing.sizes)[:, 0]
     found["x"] = _of_x(layer, routing, given, slopes)
     return {name: found[name].astype(getattr(given, name).dtype) for name in wanted}

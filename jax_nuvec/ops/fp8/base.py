@@ -64,6 +64,6 @@ def refuse_derivative(*_: Any, **__: Any) -> NoReturn:
         "fp8.quantize and fp8.scaled_matmul cannot be differentiated, since their cotangents would"
         " be unscaled FP8 and flush to zero. Train with fp8.matmul(x, w), which quantises its own"
         " operands. For a weight that is stored in FP8, leave x unquantised and use"
-        " fp8.matmul(x, fp8.dequantize(w, w_scale, x.dtype).mT). It has first derivatives only:"
-        " for forward mode or second derivatives, use jax_nuvec.matmul in place of fp8.matmul."
+        " fp8.matmul(x, fp8.dequantize(w, w_scale, x.dtype).mT). That, and any function given"
+        " fp8=..., has first derivatives only: for second derivatives, multiply without FP8."
     )

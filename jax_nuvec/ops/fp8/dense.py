@@ -13,6 +13,7 @@ from jax import lax
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
 from jax_nuvec.epilogue.translation import Untranslatable
 from jax_nuvec.ops.base.contraction import Contraction, Labels, positions
+from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.primitive import types_of
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import notes_on_epilogue
@@ -55,7 +56,7 @@ def _as_stack(
 
 @dataclass(frozen=True)
 class _DenseLayer(Layer):
-    """Its results are stacks, and its inputs are as the epilogue takes them."""
+    """x and the weights are stacks. Its results and inputs are as the epilogue takes them."""
 
     contraction: Contraction
     sizes: tuple[tuple[int, int], ...]
@@ -76,7 +77,8 @@ class _DenseLayer(Layer):
     def quantize(self, rows: None, name: str, array: jax.Array, *copies: bool) -> Copies:
         role = self.role(name)
         made = (False, True) if role.makes_both_copies else copies
-        return quantize_copies(array, Quantization(*role[:2], self.options, made))
+        stack = self.stacked(array) if name == "cotangent" else array
+        return quantize_copies(stack, Quantization(*role[:2], self.options, made))
 
     def _bare(self, pair: Sequence[Stored], dtype: Any, *addend: jax.Array) -> jax.Array:
         (a, a_scale), (b, b_scale) = pair
@@ -87,16 +89,33 @@ class _DenseLayer(Layer):
     ) -> list[jax.Array]:
         x, weights, inputs = quantized
         if outputs == NO_EPILOGUE:
-            return [self._bare([x, weights[0]], self.result_dtype)]
+            return [self.unstacked(self._bare([x, weights[0]], self.result_dtype))]
         how = self.result_dtype, self.options, tuple(y.primal for y in outputs)
         product = FusedScaled(*how, len(weights) > 1, self.unfused_dtype)
-        return multiply_fused(product, *x, *sum(weights, ()), *map(self.stacked, inputs))
+        stacks = multiply_fused(product, *x, *sum(weights, ()), *map(self.stacked, inputs))
+        return list(map(self.unstacked, stacks))
 
     def apply(self, rows: None, *arguments: jax.Array) -> list[jax.Array]:
         count = len(arguments) - self.input_count
         wide = self.unfused_dtype or jnp.float32
-        given = [*(self.unstacked(x).astype(wide) for x in arguments[:count]), *arguments[count:]]
-        return [self.stacked(x.apply(*given)).astype(self.result_dtype) for x in self.outputs]
+        given = [*(x.astype(wide) for x in arguments[:count]), *arguments[count:]]
+        values = (jnp.broadcast_to(x.apply(*given), given[0].shape) for x in self.outputs)
+        return [x.astype(self.result_dtype) for x in values]
+
+    def _without_fp8(self, a: jax.Array, b: jax.Array, *have_k_first: bool) -> jax.Array:
+        *batch, m, n, k = range(a.ndim + 1)
+        pairs = zip((m, n), have_k_first, strict=True)
+        sides = [(*batch, k, x) if is_first else (*batch, x, k) for x, is_first in pairs]
+        labels = Contraction(sides[0], sides[1], (*batch, m, n))
+        precision = resolve_precision(None, a.dtype)
+        product = Product(labels, precision, self.result_dtype, None, self.options)
+        return self.unstacked(all_outputs(product, a, b)[0])
+
+    def by_tangent_of_x(self, rows: None, tangent: jax.Array, w: jax.Array) -> jax.Array:
+        return self._without_fp8(tangent, w, self.has_k_first[0], True)
+
+    def by_tangent_of_w(self, rows: None, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return self._without_fp8(x, tangent, True, self.has_k_first[1])
 
     def gradient_of_x(self, rows: None, pairs: Sequence[Sequence[Stored]], dtype: Any) -> jax.Array:
         first = self._bare(pairs[0], dtype)
@@ -138,9 +157,7 @@ def multiply_in_fp8(
         x, *rest = vary_like(operands)
         stacks = [as_stack(w, True) for w in rest[: len(weights)]]
         ranked = [with_rank(y, len(contraction.result)) for y in rest[len(weights) :]]
-        return [
-            layer.unstacked(y) for y in layer(None, Arguments(as_stack(x, False), stacks, ranked))
-        ]
+        return layer(None, Arguments(as_stack(x, False), stacks, ranked))
 
     return differentiably_on_whole_sums(multiply, list(likes), x, *weights, *inputs)
 

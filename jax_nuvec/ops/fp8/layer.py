@@ -2,21 +2,24 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
-from jax_nuvec.epilogue.evaluation import Epilogue, of_chosen
+from jax_nuvec.epilogue.evaluation import Epilogue, tangent_of
 from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.dot.autodiff import reads
+from jax_nuvec.ops.dot.derivative import Derivative
 from jax_nuvec.ops.dot.reference import NO_EPILOGUE, PREACTIVATIONS
 from jax_nuvec.ops.fp8.quantize.primitive import Stored
 from jax_nuvec.ops.fp8.recipes import Recipe, Role
-from jax_nuvec.ops.fp8.reverse_only import reverse_only
+from jax_nuvec.ops.fp8.scales import dequantized
+from jax_nuvec.ops.fp8.tangent import linear_in
 
 Copies = dict[bool, Stored]
 """By whether they are transposed."""
@@ -54,6 +57,22 @@ class Layer(ABC):
     def apply(self, rows: Any, *arguments: jax.Array) -> list[jax.Array]:
         """The results, from the pre-activations and the inputs. It can be differentiated."""
 
+    def in_kernel(self, rows: Any, *arguments: jax.Array) -> list[jax.Array]:
+        """What a kernel differentiates. In the rows that are read, it has `apply`'s derivative."""
+        return self.apply(rows, *arguments)
+
+    def spread(self, rows: Any, place: int, x: jax.Array, like: jax.Array) -> jax.Array:
+        """The input at this place, with the type of a pre-activation."""
+        return jnp.broadcast_to(x.astype(jnp.float32), like.shape).astype(like.dtype)
+
+    @abstractmethod
+    def by_tangent_of_x(self, rows: Any, tangent: jax.Array, w: jax.Array) -> jax.Array:
+        """The product without FP8. `w` is its saved copy, dequantised, and so has K first."""
+
+    @abstractmethod
+    def by_tangent_of_w(self, rows: Any, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        """Likewise."""
+
     @abstractmethod
     def gradient_of_x(self, rows: Any, pairs: Sequence[Sequence[Stored]], dtype: Any) -> jax.Array:
         """The sum of each pair's product."""
@@ -65,7 +84,7 @@ class Layer(ABC):
         return getattr(self.recipe, name)
 
     def __call__(self, rows: Any, given: Arguments) -> list[jax.Array]:
-        return _run(self, rows, given)
+        return _multiply(self, rows, given)
 
 
 def _quantized(
@@ -82,7 +101,7 @@ def _quantized(
     return Arguments(used[0], used[1:], given.inputs), saved
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _multiply(layer: Layer, rows: Any, given: Arguments) -> list[jax.Array]:
     return layer.multiply(rows, layer.outputs, _quantized(layer, rows, given, (False, False))[0])
 
@@ -90,66 +109,116 @@ def _multiply(layer: Layer, rows: Any, given: Arguments) -> list[jax.Array]:
 class _Saved(NamedTuple):
     rows: Any
     of_x: Sequence[Any]
-    """For each weight, x's copy, or None if that weight has no gradient."""
+    """For each weight whose product moves: x's copy, or None if that weight is constant."""
     of_weights: Sequence[Any]
-    """Each is None if x has no gradient."""
-    pull_back: Any
-    """From the results' cotangents to a dict of those of the pre-activations and the inputs."""
-    no_inputs: Sequence[None]
-    """Keeps their number."""
+    """Each is None if x is constant."""
 
 
-def _forward(layer: Layer, rows: Any, traced: Arguments) -> tuple[list[jax.Array], _Saved]:
-    rows, given = jax.custom_derivatives.custom_vjp_primal_tree_values((rows, traced))
-    are_moving = [w.perturbed for w in traced.weights]
-    quantized, (x, *weights) = _quantized(layer, rows, given, (any(are_moving), traced.x.perturbed))
-    of_x = [x if is_moving else None for is_moving in are_moving]
-    saved = _Saved(rows, of_x, weights, None, [None] * len(given.inputs))
-    if layer.outputs == NO_EPILOGUE:
-        return layer.multiply(rows, layer.outputs, quantized), saved
-    # Those that the derivative does not read are dropped as dead code.
-    own, accumulators = [x.primal for x in layer.outputs], PREACTIVATIONS[: len(weights)]
-    outputs = (*own, *(x for x in accumulators if x not in own))
-    results = layer.multiply(rows, outputs, quantized)
-    arguments = [*(results[outputs.index(x)] for x in accumulators), *given.inputs]
-    moving = [traced.x.perturbed or x for x in are_moving] + [x.perturbed for x in traced.inputs]
-    chosen = [i for i, is_moving in enumerate(moving) if is_moving]
-    apply = jax.checkpoint(layer.apply, prevent_cse=False)
-    of_moving = of_chosen(functools.partial(apply, rows), arguments, chosen)
-    _, pull_back = jax.vjp(lambda x: of_moving(*x.values()), {i: arguments[i] for i in chosen})
-    return results[: len(own)], saved._replace(pull_back=pull_back)
+def _forward(layer: Layer, saved: _Saved, tangents: Arguments) -> list[jax.Array]:
+    """The tangents of the products. A constant's is None."""
+    rows, dtype = saved.rows, layer.dtypes[0] if len(set(layer.dtypes)) == 1 else jnp.float32
+
+    def term(multiply: Callable[..., jax.Array], *pair: Any) -> list[jax.Array]:
+        if any(x is None for x in pair):
+            return []
+        values = (dequantized(*x) if isinstance(x, tuple) else x for x in pair)
+        return [multiply(rows, *(x.astype(dtype) for x in values))]
+
+    terms = (
+        term(layer.by_tangent_of_x, tangents.x, w) + term(layer.by_tangent_of_w, x, of_w)
+        for x, w, of_w in zip(saved.of_x, saved.of_weights, tangents.weights, strict=True)
+    )
+    return [functools.reduce(jnp.add, x) for x in terms]
 
 
-def _backward(layer: Layer, saved: _Saved, cotangents: Sequence[Any]) -> tuple[Any, Any]:
-    rows, pull_back = saved.rows, saved.pull_back
-    if all(isinstance(x, SymbolicZero) for x in cotangents):
-        return None, None
-    given = [ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x for x in cotangents]
-    (found,) = pull_back(given) if pull_back else (dict(enumerate(given)),)
+def _backward(layer: Layer, saved: _Saved, cotangents: Sequence[jax.Array]) -> Arguments:
+    rows = saved.rows
     written = [
         dtype if role.gradient_dtype is None else role.gradient_dtype
         for role, dtype in zip(layer.recipe, layer.dtypes, strict=False)
     ]
     # x's gradient is w times the cotangent, and w's is x times the transposed cotangent.
     for_x, of_weights = [], []
-    for place, others in enumerate(zip(saved.of_weights, saved.of_x, strict=True)):
+    for cotangent, *others in zip(cotangents, saved.of_weights, saved.of_x, strict=True):
         needed = [is_for_w for is_for_w in (False, True) if others[is_for_w] is not None]
-        copies = layer.quantize(rows, "cotangent", found[place], *needed) if needed else {}
+        copies = layer.quantize(rows, "cotangent", cotangent, *needed)
         pairs = {x: (copies[x], others[x])[:: -1 if layer.has_k_first[x] else 1] for x in needed}
         for_x += [pairs[False]] if False in pairs else []
         of_w = layer.gradient_of_w(rows, pairs[True], written[1]) if True in pairs else None
         of_weights.append(None if of_w is None else of_w.astype(layer.dtypes[1]))
     of_x = layer.gradient_of_x(rows, for_x, written[0]).astype(layer.dtypes[0]) if for_x else None
-    of_inputs = [found.get(i) for i, _ in enumerate(saved.no_inputs, len(of_weights))]
-    return None, Arguments(of_x, of_weights, of_inputs)
+    return Arguments(of_x, of_weights)
 
 
-_multiply.defvjp(_forward, _backward, symbolic_zeros=True)
+def _tangents_of_products(
+    layer: Layer, rows: Any, copies: Sequence[Any], tangents: Arguments
+) -> dict[int, jax.Array]:
+    """By the weight's place."""
+    (x, *weights), of_x = copies, tangents.x
+    moving = {i: y for i, y in enumerate(tangents.weights) if y is not None or of_x is not None}
+    if not moving:
+        return {}
+    of_weights = list(moving.values())
+    saved = _Saved(
+        rows, [None if y is None else x for y in of_weights], [weights[i] for i in moving]
+    )
+    passes = functools.partial(_forward, layer), functools.partial(_backward, layer)
+    return dict(zip(moving, linear_in(Arguments(of_x, of_weights), saved, *passes), strict=True))
 
 
-# Outside jit, shard_map cannot run a rule that takes symbolic zeros.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _run(layer: Layer, rows: Any, given: Arguments) -> list[jax.Array]:
-    x, weights, inputs = given
-    checked = ([reverse_only(y) for y in arrays] for arrays in (weights, inputs))
-    return _multiply(layer, rows, Arguments(reverse_only(x), *checked))
+def _tangents_of_results(
+    layer: Layer, rows: Any, given: Arguments, arguments: list[Any], moving: dict[int, jax.Array]
+) -> list[jax.Array]:
+    """A backward pass keeps only the `arguments` that it reads: pre-activations and inputs."""
+    count, bias = len(given.weights), layer.outputs[0].bias
+    kept = jax.checkpoint(layer.apply, prevent_cse=False)
+
+    def tangents(arguments: Sequence[Any], moving: dict[int, Any], rows: Any) -> list[jax.Array]:
+        return tangent_of(functools.partial(kept, rows), arguments, moving)
+
+    others = {i for i in moving if i >= count} - ({bias} if 0 in moving else set())
+    if others or len(layer.outputs) > 1:
+        return tangents(arguments, moving, rows)
+    traced = jax.make_jaxpr(
+        lambda rows, moving, x: tangent_of(functools.partial(layer.apply, rows), x, moving)
+    )(rows, moving, arguments)
+    if not all(reads(traced, -1 - i) for i in range(len(arguments))):
+        return tangents(arguments, moving, rows)
+    # As one equation, which would keep an unread argument, it can be a product's epilogue.
+    if bias in moving:
+        # The bias's gradient is then a sum of the pre-activation's, which is written anyway.
+        moving[0] += layer.spread(rows, bias - count, moving.pop(bias), arguments[0])
+    integers, structure = jax.tree.flatten(rows)
+
+    def flat(function: Callable[..., Any]) -> Callable[..., jax.Array]:
+        end = len(arguments)
+        return lambda *x: function(jax.tree.unflatten(structure, x[end:]), *x[:end])[0]
+
+    how = flat(kept), tuple(moving), layer.options
+    derivative = Derivative(*how, in_kernel=flat(layer.in_kernel))
+    return derivative.bind(*arguments, *integers, *moving.values())
+
+
+def unless_zero(tangents: Any) -> Any:
+    """The pytree with None for each symbolic zero."""
+    return jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, tangents)
+
+
+def _jvp(layer: Layer, primals: tuple[Any, Arguments], changes: tuple[Any, Arguments]) -> Any:
+    (rows, given), tangents = primals, unless_zero(changes[1])
+    saves = any(x is not None for x in tangents.weights), tangents.x is not None
+    quantized, copies = _quantized(layer, rows, given, saves)
+    count, is_bare = len(given.weights), layer.outputs == NO_EPILOGUE
+    # Pre-activations that the derivative does not read are dropped as dead code.
+    own, accumulators = [x.primal for x in layer.outputs], PREACTIVATIONS[:count]
+    outputs = layer.outputs if is_bare else (*own, *(x for x in accumulators if x not in own))
+    results = layer.multiply(rows, outputs, quantized)
+    moving = _tangents_of_products(layer, rows, copies, tangents)
+    if is_bare:
+        return results, [moving[0]]
+    arguments = [*(results[outputs.index(x)] for x in accumulators), *given.inputs]
+    moving |= {i: x for i, x in enumerate(tangents.inputs, count) if x is not None}
+    return results[: len(own)], _tangents_of_results(layer, rows, given, arguments, moving)
+
+
+_multiply.defjvp(_jvp, symbolic_zeros=True)

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
-from jax_nuvec.gemm.problem import SCALE_BLOCK
+from jax_nuvec.gemm.problem import SCALE_BLOCK, Rest
+from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import notes_on_epilogue
 from jax_nuvec.ops.fp8.dense import require_plain_layout
@@ -27,7 +28,8 @@ from jax_nuvec.ops.fp8.quantize.reference import Quantization
 from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.fused_autodiff import biased
-from jax_nuvec.ops.ragged.groups import Grouping, search, taken
+from jax_nuvec.ops.ragged.groups import Grouping, expanded, search, taken
+from jax_nuvec.ops.ragged.primitive import multiply
 from jax_nuvec.ops.ragged.reference import Form, RaggedProduct, as_row_counts, group_ends
 from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 
@@ -66,10 +68,6 @@ class _Rows(NamedTuple):
         padded = None if is_padded else in_whole_blocks(grouping.sizes, length)
         return cls(grouping, jnp.where(counts[:, 0], places, -1), padded)
 
-    @property
-    def in_place(self) -> Self:
-        return self._replace(grouping=Grouping(self.grouping.sizes))
-
     def quantize(self, array: jax.Array, indices: jax.Array, how: Quantization) -> Copies:
         if self.padded is None:
             return quantize_rows(array, indices, how)
@@ -79,9 +77,44 @@ class _Rows(NamedTuple):
             copies |= quantize_rows(array, own, replace(how, copies=(is_transposed,)))
         return copies
 
+    def unpadded(self, values: jax.Array) -> jax.Array:
+        """The rows of a transposed copy, back in their places."""
+        if self.padded is None:
+            return values
+        blank = jnp.zeros_like(values, shape=(self.counted.shape[0], values.shape[1]))
+        return blank.at[self.padded.rows].set(values, mode="drop", wrap_negative_indices=False)
+
     def sum_in_groups(self, pair: Sequence[Stored], dtype: Any, options: Options) -> jax.Array:
-        sizes = (self.padded or self.grouping).sizes
-        return multiply_fused(FusedScaled(dtype, options, ragged="k"), *pair[0], *pair[1], sizes)[0]
+        return sum_in_groups(pair[0], pair[1], (self.padded or self.grouping).sizes, dtype, options)
+
+
+def sum_in_groups(a: Stored, b: Stored, sizes: Any, dtype: Any, options: Options) -> jax.Array:
+    """A weight's gradient, from transposed copies in which each group is whole blocks."""
+    return multiply_fused(FusedScaled(dtype, options, ragged="k"), *a, *b, sizes)[0]
+
+
+def scaled_like(product: Fused, *, has_whole_blocks: bool) -> FusedScaled:
+    """The same work on quantised operands, whose rows are in order."""
+    outputs = tuple(x.primal for x in product.outputs)
+    return FusedScaled(
+        *(product.dtype, product.options, outputs, product.has_gate),
+        ragged="m",
+        rest=product.rest,
+        per_group=product.per_group,
+        row_sums=product.row_sums,
+        has_whole_blocks=has_whole_blocks,
+    )
+
+
+def sum_of_products(
+    product: FusedScaled, pairs: Sequence[Sequence[Stored]], grouping: Grouping
+) -> jax.Array:
+    """Each adds the result of the one before. Gathered rows are then summed by token."""
+    total = list[jax.Array]()
+    for a, b in pairs:
+        total = multiply_fused(product, *a, *b, *total, grouping.sizes)
+        product = replace(product, outputs=(biased(1),))
+    return grouping.combined(total[0], product.options)
 
 
 @dataclass(frozen=True)
@@ -98,52 +131,56 @@ class _RaggedLayer(Layer):
     def multiply(
         self, rows: _Rows, outputs: tuple[Epilogue, ...], quantized: Arguments
     ) -> list[jax.Array]:
-        (x, weights, inputs), own = quantized, self.product
-        how = self.result_dtype, self.options, tuple(y.primal for y in outputs), own.has_gate
-        product = FusedScaled(*how, ragged="m", rest=own.rest, per_group=own.per_group)
+        x, weights, inputs = quantized
+        own = replace(self.product, outputs=outputs, options=self.options)
+        product = scaled_like(own, has_whole_blocks=rows.padded is None)
         return multiply_fused(product, *x, *sum(weights, ()), *inputs, rows.grouping.sizes)
 
-    def apply(self, rows: _Rows, *arguments: jax.Array) -> list[jax.Array]:
+    def _widened(self, rows: _Rows, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         product, count = self.product, 1 + self.product.has_gate
         wide = product.bare(self.dtypes[0]).dtype
         inputs = product.by_rows(arguments[count:], rows.grouping.sizes, arguments[0].shape[0])
-        given = [*(x.astype(wide) for x in arguments[:count]), *inputs]
-        return product.applied(self.outputs, given, rows.grouping)
+        return [*(x.astype(wide) for x in arguments[:count]), *inputs]
+
+    def apply(self, rows: _Rows, *arguments: jax.Array) -> list[jax.Array]:
+        return self.product.applied(self.outputs, self._widened(rows, arguments), rows.grouping)
+
+    def in_kernel(self, rows: _Rows, *arguments: jax.Array) -> list[jax.Array]:
+        acc, *others = self._widened(rows, arguments)
+        if self.product.rest is Rest.ZERO and self.outputs[0].bias is not None:
+            # Only a bias's gradient reads the rows past the groups.
+            acc = jnp.where(rows.grouping.in_groups(acc.shape[0]), acc, lax.stop_gradient(acc))
+        return [x.apply(acc, *others).astype(self.result_dtype) for x in self.outputs]
+
+    def spread(self, rows: _Rows, place: int, x: jax.Array, like: jax.Array) -> jax.Array:
+        if place in self.product.per_group:
+            x = expanded(x, rows.grouping.sizes, like.shape[0], self.options, like.dtype)
+        return (
+            x
+            if (x.shape, x.dtype) == (like.shape, like.dtype)
+            else super().spread(rows, place, x, like)
+        )
+
+    def _without_fp8(self, rows: _Rows, form: Form, a: jax.Array, b: jax.Array) -> jax.Array:
+        bare = RaggedProduct(
+            form, resolve_precision(None, a.dtype), self.result_dtype, self.options
+        )
+        return multiply(bare, a, b, rows.grouping.sizes)
+
+    def by_tangent_of_x(self, rows: _Rows, tangent: jax.Array, w: jax.Array) -> jax.Array:
+        return self._without_fp8(rows, Form.NN, rows.grouping.gathered(tangent, self.options), w)
+
+    def by_tangent_of_w(self, rows: _Rows, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return self._without_fp8(rows, self.product.form, rows.unpadded(x.T), tangent)
 
     def gradient_of_x(
         self, rows: _Rows, pairs: Sequence[Sequence[Stored]], dtype: Any
     ) -> jax.Array:
-        product, total = FusedScaled(dtype, self.options, ragged="m"), list[jax.Array]()
-        for a, b in pairs:
-            total = multiply_fused(product, *a, *b, *total, rows.grouping.sizes)
-            product = replace(product, outputs=(biased(1),))
-        return rows.grouping.combined(total[0], self.options)
+        product = FusedScaled(dtype, self.options, ragged="m", has_whole_blocks=rows.padded is None)
+        return sum_of_products(product, pairs, rows.grouping)
 
     def gradient_of_w(self, rows: _Rows, pair: Sequence[Stored], dtype: Any) -> jax.Array:
         return rows.sum_in_groups(pair, dtype, self.options)
-
-
-@dataclass(frozen=True)
-class _CombiningLayer(_RaggedLayer):
-    """A bare product whose rows are summed by token. Quantising gathers its cotangent."""
-
-    def quantize(self, rows: _Rows, name: str, array: jax.Array, *copies: bool) -> Copies:
-        if name != "cotangent":
-            return super().quantize(rows.in_place, name, array, *copies)
-        assert rows.grouping.tokens is not None
-        how = Quantization(*self.role(name)[:2], self.options, copies)
-        return rows.quantize(array, rows.grouping.tokens[:, 0], how)
-
-    def multiply(
-        self, rows: _Rows, outputs: tuple[Epilogue, ...], quantized: Arguments
-    ) -> list[jax.Array]:
-        (result,) = super().multiply(rows, outputs, quantized)
-        return [rows.grouping.combined(result, self.options)]
-
-    def gradient_of_x(
-        self, rows: _Rows, pairs: Sequence[Sequence[Stored]], dtype: Any
-    ) -> jax.Array:
-        return super().gradient_of_x(rows.in_place, pairs, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,22 +194,12 @@ class Fp8Fused(Fused):
     def bind(self, *operands: jax.Array) -> list[jax.Array]:
         require_plain_layout(self)
         given, grouping = self.apart(vary_like(operands))
-        return self._run(_RaggedLayer, Arguments(*given), grouping)
-
-    def combined(self, x: jax.Array, w: jax.Array, grouping: Grouping) -> jax.Array:
-        """For each token, the sum of its rows of the bare product."""
-        x, w, *indices = vary_like([x, w, *grouping.operands])
-        return self._run(_CombiningLayer, Arguments(x, [w]), Grouping(*indices))[0]
-
-    def _run(
-        self, layer: type[_RaggedLayer], given: Arguments, grouping: Grouping
-    ) -> list[jax.Array]:
         x, weights, _ = given
         length = (x if grouping.tokens is None else grouping.tokens).shape[0]
         options = self.options.noting(*notes_on_epilogue(self))
         how = self.recipe, (False, self.form is Form.NN), (x.dtype, weights[0].dtype), self.dtype
         rows = _Rows.of(grouping, length, is_padded=self.is_padded)
-        return layer(*how, options, self.outputs, self)(rows, given)
+        return _RaggedLayer(*how, options, self.outputs, self)(rows, Arguments(*given))
 
 
 def multiply_groups_in_fp8(
