@@ -56,7 +56,7 @@ def _may_swap(problem: Problem) -> bool:
 
 def _may_split(problem: Problem) -> bool:
     """The parts of a ragged K take the one batch axis that may follow the groups."""
-    if problem.gate or problem.second or (problem.groups and problem.a.scales):
+    if problem.gate or problem.second or problem.quantized or (problem.groups and problem.a.scales):
         return False
     return not problem.groups or (problem.is_ragged_in_k and len(problem.batch) == 1)
 
@@ -89,8 +89,8 @@ def _build_oriented(choice: Choice, problem: Problem, device: Device) -> Plan | 
     is_final = depth >= problem.k and not (problem.reductions and choice.method.is_guarded)
     kernel = backend.build(choice, problem, device) if is_final else None
     if not is_final or (kernel and problem.reductions and not backend.reduces_rows(kernel)):
-        # The pass that reduces knows no groups.
-        if problem.is_ragged_in_m:
+        # The pass that reduces knows no groups, and cannot quantise.
+        if problem.is_ragged_in_m or problem.quantized:
             return None
         kernel = backend.build(choice, split_along_k(problem, depth), device)
     return kernel and Plan(problem, kernel)
@@ -228,6 +228,13 @@ def shortlist(problem: Problem, device: Device, constraints: Constraints, count:
 @functools.lru_cache(maxsize=1024)
 def choose_plan(problem: Problem, device: Device, constraints: Constraints = _FREE) -> Plan:
     return ranked_plans(problem, device, constraints)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def best_plan(problem: Problem, device: Device, constraints: Constraints) -> Plan | None:
+    """As `choose_plan`, for a problem that may have none."""
+    plans = candidates(problem, device, constraints)
+    return min(plans, key=lambda plan: estimate(plan, device), default=None)
 
 
 @functools.lru_cache(maxsize=256)
