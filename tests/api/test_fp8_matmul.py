@@ -265,6 +265,22 @@ def test_forward_mode_of_an_accelerated_function(is_ragged):
     assert [x.dtype for x in records if x.k] == ["float8_e4m3fn", "bfloat16", "bfloat16"]
 
 
+def test_an_accelerated_sum_over_each_groups_rows_has_derivatives(rng):
+    numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    product = nv.accelerate(
+        lambda a, b: lax.ragged_dot_general(a, b, np.int32([5, 15]), numbers), fp8=lambda _: "row"
+    )
+    # TF32 holds these exactly.
+    a, b, da, db = (uneven(rng, (20, 16), bf16).astype(f32) for _ in range(4))
+    tangent = jax.jit(lambda *x: jax.jvp(product, x[:2], x[2:]))
+    records = nv.explain(tangent)(a, b, da, db)
+    assert [x.dtype for x in records if x.k] == ["float8_e4m3fn", "float32", "float32"]
+    for found, rows in zip(tangent(a, b, da, db)[1], np.s_[:5, 5:], strict=True):
+        pairs = (np.vstack([x[rows], y[rows]]).T.astype("f8") for x, y in ((da, a), (b, db)))
+        assert_scaled_product(found, *pairs)
+    assert jax.eval_shape(jax.grad(lambda a: product(a, b).sum()), a).shape == a.shape
+
+
 def test_precision_is_checked_and_has_no_effect():
     def text(precision):
         product = functools.partial(nv.fp8.matmul, precision=precision)

@@ -4,6 +4,7 @@ FP8 tensor cores want K contiguous. So a weight's gradient reads transposed copi
 which each group is padded to whole blocks: no tile and no block's scale spans two groups.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -21,7 +22,7 @@ from jax_nuvec.ops.dot.lowering import notes_on_epilogue
 from jax_nuvec.ops.fp8.dense import require_plain_layout
 from jax_nuvec.ops.fp8.fused.primitive import multiply_fused
 from jax_nuvec.ops.fp8.fused.reference import FusedScaled
-from jax_nuvec.ops.fp8.layer import Arguments, Copies, Layer
+from jax_nuvec.ops.fp8.layer import Arguments, Copies, Layer, unless_zero
 from jax_nuvec.ops.fp8.quantize.gathering import quantize_rows
 from jax_nuvec.ops.fp8.quantize.primitive import Stored, quantize_copies
 from jax_nuvec.ops.fp8.quantize.reference import Quantization
@@ -202,18 +203,35 @@ class Fp8Fused(Fused):
         return _RaggedLayer(*how, options, self.outputs, self)(rows, Arguments(*given))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _along_rows(recipe: Recipe, product: RaggedProduct, a: Any, b: Any, sizes: Any) -> jax.Array:
+    """The form of a weight's gradient, TN. Its derivatives run without FP8."""
+    rows = _Rows.of(Grouping(sizes), a.shape[0], is_padded=False)
+    hows = (Quantization(*role[:2], product.options, (True,)) for role in recipe)
+    pair = [rows.quantize(x, rows.counted, y)[True] for x, y in zip((a, b), hows, strict=False)]
+    return rows.sum_in_groups(pair, product.dtype, product.options)
+
+
+def _jvp_along_rows(recipe: Recipe, product: RaggedProduct, primals: Any, tangents: Any) -> Any:
+    (a, b, sizes), (da, db, _) = primals, unless_zero(tangents)
+    result = _along_rows(recipe, product, *primals)
+    plain = replace(product, options=product.options.noting("not FP8, since it is a derivative"))
+    pairs = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+    return result, functools.reduce(jnp.add, (multiply(plain, *x, sizes) for x in pairs))
+
+
+_along_rows.defjvp(_jvp_along_rows, symbolic_zeros=True)
+
+
 def multiply_groups_in_fp8(
     recipe: Recipe, product: RaggedProduct, like: Any, *operands: jax.Array
 ) -> jax.Array:
-    """As `multiply_groups`. A weight's gradient, whose form is TN, has no derivative of its own."""
+    """As `multiply_groups`."""
 
-    def multiply(*given: jax.Array) -> jax.Array:
+    def run(*given: jax.Array) -> jax.Array:
         a, b, sizes = vary_like([*given[:2], as_row_counts(given[2], given[0].shape[0])])
-        if product.form is not Form.TN:
-            return Fp8Fused.like(product, recipe=recipe).bind(a, b, sizes)[0]
-        rows = _Rows.of(Grouping(sizes), a.shape[0], is_padded=False)
-        hows = (Quantization(*role[:2], product.options, (True,)) for role in recipe)
-        pair = [rows.quantize(x, rows.counted, y)[True] for x, y in zip((a, b), hows, strict=False)]
-        return rows.sum_in_groups(pair, product.dtype, product.options)
+        if product.form is Form.TN:
+            return _along_rows(recipe, product, a, b, sizes)
+        return Fp8Fused.like(product, recipe=recipe).bind(a, b, sizes)[0]
 
-    return differentiably_on_whole_sums(multiply, like, *operands)
+    return differentiably_on_whole_sums(run, like, *operands)
