@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 # XLA drops these, or makes them bitcasts.
 _VIEWS = {
     *("reshape", "broadcast_in_dim", "squeeze", "transpose", "copy", "stop_gradient", "name"),
-    *("sharding_constraint", "reshard", "pvary", "nuvec_left_to_xla", "nuvec_reverse_only"),
+    *("sharding_constraint", "reshard", "pvary", "nuvec_left_to_xla"),
 }
 # scan slices and stacks through jits with the last names.
 _SLICES = {"dynamic_slice", "dynamic_index_in_dim"}

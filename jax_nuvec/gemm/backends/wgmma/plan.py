@@ -56,9 +56,10 @@ def loop_of(method: Method) -> WgmmaLoop:
     return method.wgmma
 
 
-def _stages_quantized(problem: Problem) -> bool:
-    """Whether a block's columns, which are two subtiles, pass through a warp's staging."""
-    return any(x.transposed or x.copies[0].scales for x in problem.quantized)
+def _quantizing_bytes(problem: Problem) -> int:
+    """Of a warp's staging, if a block's columns pass through it."""
+    is_staged = any(x.transposed or x.copies[0].scales for x in problem.quantized)
+    return is_staged * WARP_TILE_M * SCALE_BLOCK * problem.result.item_bytes
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,9 @@ class WgmmaPlan(KernelPlan):
 
     @property
     def _is_crowded(self) -> bool:
-        """Whether a consumer's registers must hold two inputs, and two warp tiles besides."""
-        return self.choice.ping_pong and sum(x.is_whole for x in self.problem.inputs) > 1
+        """Whether a consumer's registers must hold two inputs, and two warp tiles or blocks too."""
+        holds_more = self.choice.ping_pong or len(self.problem.quantized) > 1
+        return holds_more and sum(x.is_whole for x in self.problem.inputs) > 1
 
     @property
     def threads(self) -> int:
@@ -235,7 +237,7 @@ class WgmmaPlan(KernelPlan):
         total = sum(sizes.values())
         # A lane holds its share of each buffer in registers.
         has_room = total // CACHE_LINE <= self.spare_registers + self._promoted_registers
-        least = self.subtile_bytes * (1 + _stages_quantized(problem))
+        least = max(self.subtile_bytes, _quantizing_bytes(problem))
         # A loop that promotes loses more on a narrower tile than on fewer stages.
         fewest = _FEWEST_STAGES if self.loop.widest_promotion else 4
         has_room &= self._stages_beside(least + total) >= fewest
@@ -263,8 +265,8 @@ class WgmmaPlan(KernelPlan):
         most = max(2, len(self.problem.outputs)) if self.problem.inputs else 2
         for size in most * self.subtile_bytes, 2 * self.subtile_bytes:
             if self._stages_beside(size + self.input_staging_bytes) >= 4:
-                return size
-        return 2 * self.subtile_bytes if _stages_quantized(self.problem) else self.subtile_bytes
+                return max(size, _quantizing_bytes(self.problem))
+        return max(self.subtile_bytes, _quantizing_bytes(self.problem))
 
     @cached_property
     def stages(self) -> int:
