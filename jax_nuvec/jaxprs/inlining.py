@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
 from jax_nuvec.jaxprs.rewriting import as_call
 
 _PLAIN_CALLS = "jit", "closed_call", "eval_jaxpr"
+CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
 
 
 def substituted(atoms: Iterable[Any], names: dict[Var, Any]) -> list[Any]:
@@ -45,15 +46,17 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     )
 
 
-def _body_to_splice(eqn: JaxprEqn) -> Jaxpr | None:
-    if eqn.effects or not is_plain_call(eqn):
+def _body_to_splice(eqn: JaxprEqn, is_final: bool) -> Jaxpr | None:
+    name, closed = as_call(eqn)
+    loses_rule = is_final and name in CUSTOM_CALLS and not is_annotated(eqn)
+    if (eqn.effects and not is_final) or not (loses_rule or is_plain_call(eqn)):
         return None
-    _, closed = as_call(eqn)
     body = getattr(closed, "jaxpr", closed)
     return None if body.constvars else body
 
 
-def _inside(call: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
+def taken_out_of(call: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
+    """An equation of the call's body, with the scope and traceback that it had there."""
     outer, inner = call.source_info, eqn.source_info
     # JAX ends a traceback at the jit around it.
     first, second = inner.traceback, outer.traceback
@@ -63,33 +66,58 @@ def _inside(call: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _spliced(
-    eqns: Sequence[JaxprEqn], should_inline: Callable[[JaxprEqn], bool], names: dict[Var, Any]
+    eqns: Sequence[JaxprEqn], body_of: Callable[[JaxprEqn], Jaxpr | None], names: dict[Var, Any]
 ) -> list[JaxprEqn]:
     """`names` gets what stands for each result of an inlined call."""
     spliced = []
     for eqn in eqns:
         if (operands := substituted(eqn.invars, names)) != list(eqn.invars):
             eqn = eqn.replace(operands)
-        if (body := _body_to_splice(eqn)) is None or not should_inline(eqn):
+        if (body := body_of(eqn)) is None:
             spliced.append(eqn)
             continue
         local = dict(zip(body.invars, eqn.invars, strict=True))
-        copies = [_inside(eqn, copied(x, local)) for x in body.eqns]
-        spliced += _spliced(copies, should_inline, names)
+        copies = [taken_out_of(eqn, copied(x, local)) for x in body.eqns]
+        spliced += _spliced(copies, body_of, names)
         results = substituted(substituted(body.outvars, local), names)
         names.update(zip(eqn.outvars, results, strict=True))
     return spliced
 
 
-def inlined(jaxpr: Jaxpr, should_inline: Callable[[JaxprEqn], bool]) -> Jaxpr:
+def inlined(
+    jaxpr: Jaxpr, should_inline: Callable[[JaxprEqn], bool], *, is_final: bool = False
+) -> Jaxpr:
     """Asks about each plain call, and about those in the bodies that it takes.
 
     The jaxpr's own arguments and results stay the same variables, so only its equations change.
+    `is_final` says that it has no Refs and will not be differentiated. Calls with effects or with
+    derivative rules then count too.
     """
+
+    def body_of(eqn: JaxprEqn) -> Jaxpr | None:
+        body = _body_to_splice(eqn, is_final)
+        return body if body is not None and should_inline(eqn) else None
+
     names: dict[Var, Any] = {}
-    eqns = _spliced(jaxpr.eqns, should_inline, names)
-    if eqns == list(jaxpr.eqns):
-        return jaxpr
+    eqns = _spliced(jaxpr.eqns, body_of, names)
+    return jaxpr if eqns == list(jaxpr.eqns) else with_results_restored(jaxpr, eqns, names)
+
+
+def without_identities(jaxpr: Jaxpr, is_identity: Callable[[JaxprEqn], bool]) -> Jaxpr:
+    """Only its equations change."""
+    names: dict[Var, Any] = {}
+    eqns = []
+    for eqn in jaxpr.eqns:
+        operands = substituted(eqn.invars, names)
+        if is_identity(eqn):
+            names.update(zip(eqn.outvars, operands, strict=True))
+        else:
+            eqns.append(eqn.replace(operands))
+    return with_results_restored(jaxpr, eqns, names) if names else jaxpr
+
+
+def with_results_restored(jaxpr: Jaxpr, eqns: list[JaxprEqn], names: dict[Var, Any]) -> Jaxpr:
+    """With new equations, in which `names` stand for the results of those that are gone."""
     results = dict.fromkeys(x for x in jaxpr.outvars if isinstance(x, Var))
     fresh = {x for eqn in eqns for x in eqn.outvars} - results.keys()
     restored: dict[Var, Any] = {}

@@ -85,7 +85,9 @@ class Rewriter(ABC):
         """What a checkpoint's policy becomes."""
         return policy
 
-    def call(self, fn: Callable[[Any], Any], argument: Any) -> Any:
+    def call(
+        self, fn: Callable[[Any], Any], argument: Any, evaluate: Any = jax.core.eval_jaxpr
+    ) -> Any:
         """Traces the arrays of the argument and the result. Their other leaves pass as they are."""
         arrays, rebuild_argument = split_arrays(argument)
         rebuilders = []
@@ -97,7 +99,7 @@ class Rewriter(ABC):
             return results
 
         closed = self.trace(flat, *arrays)
-        run = functools.partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts, *arrays)
+        run = functools.partial(evaluate, closed.jaxpr, closed.consts, *arrays)
         with sending_constants():
             return rebuilders[0](checking_only_results("accelerate", run))
 
@@ -141,6 +143,21 @@ def jaxprs_in(value: Any) -> Iterator[Jaxpr]:
     elif isinstance(value, dict) or _is_tuple_of_jaxprs(value):
         for item in value.values() if isinstance(value, dict) else value:
             yield from jaxprs_in(item)
+
+
+def holding(is_sought: Callable[[JaxprEqn], bool]) -> Callable[[JaxprEqn], bool]:
+    """A test of whether an equation is such a one, or holds one at any depth."""
+    known: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
+
+    def is_in(body: Jaxpr) -> bool:
+        if body not in known:
+            known[body] = any(map(holds, body.eqns))
+        return known[body]
+
+    def holds(eqn: JaxprEqn) -> bool:
+        return is_sought(eqn) or any(map(is_in, jaxprs_in(eqn.params)))
+
+    return holds
 
 
 def _map_items(function: Callable[[Any], Any], value: Any) -> Any:

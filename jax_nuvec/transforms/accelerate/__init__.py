@@ -16,6 +16,7 @@ from jax_nuvec.jaxprs.wrapping import require_function
 from jax_nuvec.ops.base.precision import setting_for
 from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.fp8.recipes import recipe_named
+from jax_nuvec.transforms.accelerate.flat.call import call_flat, may_flatten
 from jax_nuvec.transforms.accelerate.fp8_choice import differentiates
 from jax_nuvec.transforms.accelerate.own_fp8 import dequantized_in
 from jax_nuvec.transforms.accelerate.replacing import (
@@ -39,7 +40,7 @@ class Accelerator(Rewriter):
     rules: Rules
 
     def equations(self, jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, Rewriter]]:
-        jaxpr = with_steps_in_sight(with_fewer_residuals(jaxpr))
+        jaxpr = with_steps_in_sight(with_fewer_residuals(jaxpr, self.rules))
         from_fp8 = dequantized_in(jaxpr, self.rules.from_fp8)
         jaxpr = with_hoisted_names(jaxpr) if self.rules.fp8 else jaxpr
         jaxpr = named_for_policy(self.rules, jaxpr) if self.rules.remat3_policy else jaxpr
@@ -58,6 +59,8 @@ class Accelerator(Rewriter):
         closed, rules = jax.make_jaxpr(fn)(*arrays), self.rules
         if isinstance(rules.fp8, str) and not rules.differentiates:
             rules = rules._replace(differentiates=differentiates(closed.jaxpr))
+        if rules.fp8 is not None:
+            rules = rules._replace(shares_copies=may_flatten(closed.jaxpr))
         return Accelerator(rules).rewrite(closed)
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
@@ -78,7 +81,9 @@ class _Caller:
     def __call__(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         site = Site.of_caller() if callable(self.fp8) else Site()
         rules = Rules(current_options(), self.fp8, self.precision, site)
-        return call_with_state(Accelerator(rules).call, fn, args, kwargs)
+        evaluate = jax.core.eval_jaxpr if self.fp8 is None else call_flat
+        trace = functools.partial(Accelerator(rules).call, evaluate=evaluate)
+        return call_with_state(trace, fn, args, kwargs)
 
 
 def accelerate(

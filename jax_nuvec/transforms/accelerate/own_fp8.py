@@ -10,11 +10,12 @@ from jax import lax
 from jax.extend.core import Jaxpr, Var
 
 from jax_nuvec.jaxprs.dataflow import MOVES, Dataflow
+from jax_nuvec.transforms.accelerate.sharing_mark import shared_p
 
 REASON = "its operands are dequantised FP8, which XLA multiplies in FP8"
 
 # What XLA looks through between an FP8 value and its product.
-_SCALES_AND_MOVES = {*MOVES, "convert_element_type", "mul", "div", "select_n"}
+_SCALES_AND_MOVES = {*MOVES, "convert_element_type", "mul", "div", "select_n", shared_p.name}
 
 
 def _is_dequantized(eqn: Any, operands: Sequence[bool | None]) -> bool:

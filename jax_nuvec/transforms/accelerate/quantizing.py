@@ -17,6 +17,7 @@ from jax_nuvec.transforms.accelerate.fusion import regions
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph
 from jax_nuvec.transforms.accelerate.fusion.region import Region, bare_region, starts_a_region
 from jax_nuvec.transforms.accelerate.rules import Rules
+from jax_nuvec.transforms.accelerate.sharing_mark import shared_p
 from jax_nuvec.transforms.lax_products import is_lax_product, is_ragged, ragged_form
 
 _StandIns = Mapping[Var, tuple[Var, Labels]]
@@ -35,7 +36,7 @@ def _transposed_results(graph: Graph, indices: Sequence[int]) -> _StandIns:
     return stand_ins
 
 
-def _converts_floats(eqn: Any) -> bool:
+def converts_floats(eqn: Any) -> bool:
     return (
         eqn.primitive is lax.convert_element_type_p
         and eqn.params["sharding"] is None
@@ -46,6 +47,9 @@ def _converts_floats(eqn: Any) -> bool:
 def _originals(graph: Graph, in_fp8: Mapping[int, Recipe], results: Sequence[Any]) -> _StandIns:
     """Of the converted copies of the jaxpr's inputs and constants that only FP8 products read."""
     writers = {var: eqn for eqn in graph.eqns for var in eqn.outvars}
+    for eqn in graph.eqns:
+        if eqn.primitive is shared_p and eqn.invars[0] not in writers:
+            del writers[eqn.outvars[0]]
     readers = collections.defaultdict(list)
     for index, atoms in enumerate([*(eqn.invars for eqn in graph.eqns), results]):
         for var in atoms:
@@ -61,7 +65,7 @@ def _originals(graph: Graph, in_fp8: Mapping[int, Recipe], results: Sequence[Any
 
     # XLA merges equal conversions, so they stay or go together.
     equals: dict[Any, dict[Var, tuple[Var, Labels]]] = collections.defaultdict(dict)
-    for eqn in filter(_converts_floats, graph.eqns):
+    for eqn in filter(converts_floats, graph.eqns):
         (source,), (copy,) = eqn.invars, eqn.outvars
         axes = tuple(range(copy.aval.ndim))
         while isinstance(source, Var) and source in writers:
@@ -77,6 +81,17 @@ def _originals(graph: Graph, in_fp8: Mapping[int, Recipe], results: Sequence[Any
         if all(index in in_fp8 for copy in copies for index in final_readers(copy))
         for copy, original in copies.items()
     }
+
+
+def _marked_weights(graph: Graph) -> set[Var]:
+    """Those of a forward pass in another jaxpr, with their transposed and converted copies."""
+    weights: set[Var] = set()
+    for eqn in graph.eqns:
+        if eqn.primitive is shared_p:
+            weights.update(eqn.outvars * eqn.params["is_weight"])
+        elif eqn.primitive is lax.transpose_p or converts_floats(eqn):
+            weights.update(eqn.outvars * (isinstance(x := eqn.invars[0], Var) and x in weights))
+    return weights
 
 
 def _reading(stand_ins: _StandIns, region: Region) -> Region | None:
@@ -135,6 +150,7 @@ def fp8_products(
     # XLA converts a scanned weight as it copies the slice, which is then half as large.
     originals = {} if rules.is_in_loop else _originals(graph, dense, results)
     stand_ins = {**_transposed_results(graph, taken), **originals}
+    weights = _marked_weights(graph)
     keys: dict[int, list[tuple[Any, Role]]] = {}
     transposes: dict[tuple[Any, Role], set[bool]] = collections.defaultdict(set)
 
@@ -144,7 +160,7 @@ def fp8_products(
         names = [x if isinstance(x, Var) else None for x in region.operands]
         if rules.site.of(graph.eqns[index]).phase == "backward":
             # JAX puts the cotangent first. The other operand is quantised as it was on the way out.
-            is_weight = (names[1], recipe.w) in transposes
+            is_weight = (names[1], recipe.w) in transposes or names[1] in weights
             recipe = recipe._replace(x=recipe.cotangent, w=recipe.w if is_weight else recipe.x)
         chosen[index], keys[index] = recipe, list(zip(names, recipe, strict=False))
         for key, labels in zip(keys[index], region.contraction, strict=False):

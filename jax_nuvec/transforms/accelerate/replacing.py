@@ -51,7 +51,7 @@ _WITHOUT_FP8 = {
 _COPIES = lax.transpose_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.conj_p
 
 
-def _equations_of(
+def equations_of(
     function: Callable[..., Any], atoms: Sequence[Any], results: Sequence[Var], dot: JaxprEqn
 ) -> list[JaxprEqn]:
     with dot.ctx.manager:
@@ -104,7 +104,7 @@ def _replacement(
         symmetry=symmetry if len(region.accs) == 1 else None,
     )
     fused = functools.partial(run_region, jaxpr, graph, region, product)
-    return _equations_of(fused, region.reads(graph), region.defines, dot)
+    return equations_of(fused, region.reads(graph), region.defines, dot)
 
 
 def _stand_in_for_ragged(
@@ -117,7 +117,7 @@ def _stand_in_for_ragged(
     multiply = functools.partial(multiply_groups, product, result.aval)
     if recipe:
         multiply = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
-    eqns = _equations_of(multiply, dot.invars, [result], dot)
+    eqns = equations_of(multiply, dot.invars, [result], dot)
     graph.take([index], dot.invars, ())
     return {index: eqns}
 
@@ -196,7 +196,7 @@ def named_for_policy(rules: Rules, jaxpr: Jaxpr) -> Jaxpr:
             unnamed = [Var(eqn.outvars[0].aval)]
             eqns += (
                 eqn.replace(outvars=unnamed),
-                *_equations_of(named_for_saving, unnamed, eqn.outvars, eqn),
+                *equations_of(named_for_saving, unnamed, eqn.outvars, eqn),
             )
         else:
             eqns.append(eqn)

@@ -31,6 +31,8 @@ class Rules(NamedTuple):
     """The jaxpr's arguments in index notation, if a product's symmetry may depend on them."""
     may_merge: bool = True
     """False under a `custom_jvp`, whose rule must keep its primals apart from its tangents."""
+    shares_copies: bool = False
+    """Whether the program will be flattened, so that a backward pass can read FP8 copies."""
 
     def inside(self, eqn: Any, from_fp8: tuple[bool | None, ...], known: Known) -> "Rules":
         """For the jaxprs that an equation holds."""

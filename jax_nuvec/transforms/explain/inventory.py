@@ -26,6 +26,7 @@ from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import UNREDUCED
 from jax_nuvec.ops.dot.primitive import product_p
 from jax_nuvec.transforms import lax_products
+from jax_nuvec.transforms.accelerate.flat.call import with_flat_body
 from jax_nuvec.transforms.explain import widening
 from jax_nuvec.transforms.sites import Site, with_hoisted_names
 
@@ -58,7 +59,7 @@ class _Tagger(Rewriter):
     def equations(self, jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, Rewriter]]:
         marks = lax_products.marks_in(jaxpr)
         widened = widening.widenings_in(jaxpr, self.widenings)
-        for eqn in with_hoisted_names(jaxpr).eqns:
+        for eqn in map(with_flat_body, with_hoisted_names(jaxpr).eqns):
             site, info = self.site.of(eqn), eqn.source_info
             names = info.name_stack.extend(f"{_TAG}{len(self.origins)}")
             mark, widenings = (

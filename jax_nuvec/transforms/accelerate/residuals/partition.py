@@ -1,13 +1,14 @@
 """Divides the work between the bodies of a forward and a backward call anew."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jax_nuvec.jaxprs.calls import Call
 from jax_nuvec.jaxprs.inlining import copied, substituted
-from jax_nuvec.transforms.accelerate.residuals.choice import choose_recomputed, size_of
-from jax_nuvec.transforms.accelerate.residuals.recomputable import pinned, recomputable, variables
+from jax_nuvec.transforms.accelerate.residuals.choice import size_of
+from jax_nuvec.transforms.accelerate.residuals.recomputable import recomputable, variables
 
 
 class Wiring(NamedTuple):
@@ -42,6 +43,50 @@ class Program(NamedTuple):
     """Where the backward body starts, if these are two bodies, one after the other."""
 
 
+class Passes(NamedTuple):
+    """Two bodies, of which the backward one reads the forward one's own variables."""
+
+    forward: Jaxpr
+    backward: Sequence[JaxprEqn]
+    results: Sequence[Any]
+    """The backward body's."""
+    own: set[Var]
+    """The backward body's arguments that the forward body does not have."""
+    in_memory: dict[Var, int]
+    """The values that need not be written, with the bytes that it takes to keep them."""
+    residual_bytes: int
+    """As the bodies were given."""
+    has_changed: bool = False
+
+    @property
+    def saved(self) -> dict[Var, None]:
+        """What the backward body reads of the forward one."""
+        made = self.own.union(*(eqn.outvars for eqn in self.backward))
+        read = variables([*(x for eqn in self.backward for x in eqn.invars), *self.results])
+        return dict.fromkeys(x for x in read if x not in made)
+
+    @property
+    def residuals(self) -> list[Var]:
+        return [x for x in self.saved if x not in self.in_memory]
+
+    def with_equations(self, forward: Sequence[JaxprEqn], backward: Sequence[JaxprEqn]) -> "Passes":
+        return self._replace(forward=self.forward.replace(eqns=list(forward)), backward=backward)
+
+
+class Divider(Protocol):
+    """Equal dividers share their results."""
+
+    @property
+    def shares_operands(self) -> bool:
+        """Whether it has work in a pair that has no residuals."""
+
+    def inside(self, forward: Call, backward: Call) -> "Divider":
+        """For the bodies of a pair."""
+
+    def divide(self, passes: Passes) -> Passes | None:
+        """None keeps the pair as it was, with the pairs inside it."""
+
+
 def _without_unread(
     eqns: Sequence[JaxprEqn], results: Sequence[Any], cheap: Collection[Var]
 ) -> list[JaxprEqn]:
@@ -51,16 +96,6 @@ def _without_unread(
             kept.append(eqn)
             read.update(variables(eqn.invars))
     return kept[::-1]
-
-
-def _interleaved(recomputed: Sequence[JaxprEqn], eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """Each value is recomputed just before it is first read, so that few are live at once."""
-    first = {x: i for i, eqn in reversed(list(enumerate(eqns))) for x in variables(eqn.invars)}
-    for eqn in reversed(recomputed):
-        place = first.setdefault(eqn.outvars[0], len(eqns))
-        first |= {x: min(place, first.get(x, place)) for x in variables(eqn.invars)}
-    placed = [*((first[eqn.outvars[0]], eqn) for eqn in recomputed), *enumerate(eqns)]
-    return [eqn for _, eqn in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _renamed(
@@ -75,9 +110,13 @@ def _renamed(
 
 
 def repartitioned(
-    forward: Jaxpr, backward: Jaxpr, wiring: Wiring, enter: Callable[[Program], Sequence[JaxprEqn]]
+    forward: Jaxpr,
+    backward: Jaxpr,
+    wiring: Wiring,
+    divider: Divider,
+    enter: Callable[[Program, Divider], Sequence[JaxprEqn]],
 ) -> Partition | None:
-    """None if that saves nothing. `enter` does the same for the calls inside the two bodies."""
+    """`enter` does the same for the calls inside the two bodies."""
     places, arguments = [*forward.invars, *forward.outvars], len(forward.invars)
     others = [x for i, x in enumerate(forward.outvars, arguments) if i not in wiring.residuals]
     in_memory: dict[Var, int] = {
@@ -91,23 +130,14 @@ def repartitioned(
     eqns = [*forward.eqns, *(copied(eqn, joined) for eqn in backward.eqns)]
     results, boundary = substituted(backward.outvars, joined), len(forward.eqns)
     kept = {x for x, cost in in_memory.items() if not cost}.union(variables(results))
-    eqns = list(enter(Program(eqns, {*variables([*others, *results])}, kept, boundary)))
-    before, after = eqns[:boundary], eqns[boundary:]
-
-    def read_from_forward(readers: Sequence[JaxprEqn]) -> dict[Var, None]:
-        made = own.union(*(eqn.outvars for eqn in readers))
-        read = variables([*(x for eqn in readers for x in eqn.invars), *results])
-        return dict.fromkeys(x for x in read if x not in made)
-
-    cheap = recomputable(before)
-    again = choose_recomputed(before, cheap, read_from_forward(after), pinned(after), in_memory)
-    after = _interleaved(again, after)
-    saved = read_from_forward(after)
-    residuals = [x for x in saved if x not in in_memory]
-    written = sum(map(size_of, residuals))
+    entered = enter(Program(eqns, {*variables([*others, *results])}, kept, boundary), divider)
     so_far = sum(size_of(places[i]) for i in wiring.residuals)
-    if (written + sum(in_memory.get(x, 0) for x in saved), written) >= (so_far, so_far):
+    given_passes = Passes(forward, (), results, own, in_memory, so_far, list(entered) != eqns)
+    passes = divider.divide(given_passes.with_equations(entered[:boundary], entered[boundary:]))
+    if passes is None:
         return None
+    before, saved, residuals = passes.forward.eqns, passes.saved, passes.residuals
+    cheap = recomputable(before)
 
     outputs = [*others, *residuals]
     forward = forward.replace(outvars=outputs, eqns=_without_unread(before, outputs, cheap))
@@ -123,6 +153,6 @@ def repartitioned(
     given = [*leading, *staying, *trailing]
     invars = [Var(x.aval) for x in given]
     names = {x: new for x, new in zip(given, invars, strict=True) if isinstance(x, Var)}
-    after = list(_renamed(after, names, cheap))
+    after = list(_renamed(passes.backward, names, cheap))
     backward = backward.replace(invars=invars, outvars=substituted(results, names), eqns=after)
     return Partition(forward, backward, *([place_of[x] for x in xs] for xs in (leading, trailing)))

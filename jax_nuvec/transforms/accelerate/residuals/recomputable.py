@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_nuvec.epilogue.translation import places_literal
-from jax_nuvec.jaxprs.inlining import is_annotated, is_plain_call
+from jax_nuvec.jaxprs.inlining import CUSTOM_CALLS, is_annotated, is_plain_call
 from jax_nuvec.jaxprs.rewriting import as_call, jaxprs_in
 
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "copy", "name", "stop_gradient", "pvary"}
@@ -29,7 +29,6 @@ _ELEMENT_WISE = {
     *("and", "or", "xor", "not", "is_finite", "select_n", "convert_element_type"),
 }
 _CHEAP = _VIEWS | _COMPARISONS | _ELEMENT_WISE
-_CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
 # What these read was saved by a checkpoint's policy, or is meant to be in memory.
 _READS_AS_SAVED = "remat2", "optimization_barrier", "device_put"
 
@@ -86,7 +85,7 @@ def _is_cheap(eqn: JaxprEqn) -> bool:
         transposes = name == "reshape" and eqn.params["dimensions"] is not None
         is_cheap = (name in _CHEAP and not transposes) or places_literal(eqn)
     else:
-        is_transparent = name in _CUSTOM_CALLS or is_plain_call(eqn)
+        is_transparent = name in CUSTOM_CALLS or is_plain_call(eqn)
         # Smooth functions such as erfc's derivative split a float by its bits.
         steps = [
             x
@@ -111,7 +110,7 @@ def pinned(eqns: Sequence[JaxprEqn]) -> set[Var]:
     compared: set[Var] = set()
     for eqn in reversed(eqns):
         name, _ = as_call(eqn)
-        passes_on = (name in _CHEAP or name in _CUSTOM_CALLS) and compared.intersection(eqn.outvars)
+        passes_on = (name in _CHEAP or name in CUSTOM_CALLS) and compared.intersection(eqn.outvars)
         if name in _READS_AS_SAVED:
             saved.update(variables(eqn.invars))
         elif passes_on or _compares_data(eqn, constants):
