@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -37,7 +38,9 @@ class Numbering:
     def of(self, atom: Any) -> int:
         if isinstance(atom, Var):
             return self._known[atom] if atom in self._known else self._number(atom)
-        return self._number((atom.aval, np.asarray(atom.val).tobytes()))
+        is_number = atom.aval.shape == () and jnp.issubdtype(atom.aval.dtype, jnp.number)
+        value = np.asarray(atom.val).tobytes() if is_number else id(atom.val)
+        return self._number((atom.aval, value))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

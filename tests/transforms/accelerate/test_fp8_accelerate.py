@@ -57,11 +57,10 @@ def test_on_an_explicit_mesh(rng, explicit_mesh):
 
 
 @pytest.mark.parametrize("recipe", ["tensor", "block"])
-def test_an_array_is_quantised_alike_for_both_its_products(recipe):
-    """So XLA does it once."""
+def test_an_array_is_quantised_once_for_both_its_products(recipe):
     records = nv.explain(with_grad_inside(jnp.matmul, recipe))(*(like(*x) for x in SHAPES))
     passes = [record for record in records if record.kernel == "quantize"]
-    assert (len(passes), len(set(passes))) == (6, 3)
+    assert (len(passes), len(set(passes))) == (3, 3)
 
 
 def with_grad_outside(layer, recipe):
@@ -90,12 +89,12 @@ def unconverted(x, w):
     return nv.fp8.matmul(x, w, recipe="block", preferred_element_type=bf16)
 
 
-@pytest.mark.parametrize(("accelerated", "count"), [(with_grad_inside, 6), (with_grad_outside, 3)])
-def test_a_converted_weight_is_quantised_once_and_never_converted(accelerated, count):
+@pytest.mark.parametrize("accelerated", [with_grad_inside, with_grad_outside])
+def test_a_converted_weight_is_quantised_once_and_never_converted(accelerated):
     function = accelerated(mixed_precision, "tensor")
     records = nv.explain(function)(*mixed_likes())
     passes = [record for record in records if record.kernel == "quantize"]
-    assert (len(passes), len(set(passes))) == (count, 3)
+    assert (len(passes), len(set(passes))) == (3, 3)
     assert {x.dtype for x in passes if (x.m, x.n) == SHAPES[1]} == {"float32"}
     assert {x.result_dtype for x in records if x.k} == {"bfloat16"}
     text = jax.jit(function).lower(*mixed_likes()).as_text()

@@ -12,11 +12,12 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax_nuvec.jaxprs.calls import Call
 from jax_nuvec.transforms.accelerate.residuals.choice import choose_recomputed, size_of
 from jax_nuvec.transforms.accelerate.residuals.fp8_operands import (
+    Shared,
     shared_operands,
     with_marks,
 )
 from jax_nuvec.transforms.accelerate.residuals.pairs import with_pairs_divided
-from jax_nuvec.transforms.accelerate.residuals.partition import Passes
+from jax_nuvec.transforms.accelerate.residuals.partition import Passes, without_unread
 from jax_nuvec.transforms.accelerate.residuals.recomputable import pinned, recomputable, variables
 from jax_nuvec.transforms.accelerate.rules import Rules
 
@@ -31,11 +32,13 @@ def _interleaved(recomputed: Sequence[JaxprEqn], eqns: Sequence[JaxprEqn]) -> li
     return [eqn for _, eqn in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _recomputing(passes: Passes) -> Passes:
+def _recomputing(passes: Passes, shared: Sequence[Shared] = ()) -> Passes:
     before, after = passes.forward.eqns, passes.backward
-    cheap = recomputable(before)
-    again = choose_recomputed(before, cheap, passes.saved, pinned(after), passes.in_memory)
-    return passes._replace(backward=_interleaved(again, after))
+    # A cut that left out the shared operands would save a ReLU's mask, which no epilogue can read.
+    cheap, needed = recomputable(before), passes.saved | dict.fromkeys(x.source for x in shared)
+    again = choose_recomputed(before, cheap, needed, pinned(after), passes.in_memory)
+    after = without_unread(_interleaved(again, after), passes.results, cheap)
+    return passes._replace(backward=after)
 
 
 class _FewestBytes(NamedTuple):
@@ -54,7 +57,7 @@ class _FewestBytes(NamedTuple):
         if self.rules:
             passes, shared = shared_operands(passes, *self.rules)
             if shared or passes.has_changed:
-                return with_marks(_recomputing(passes), shared)
+                return with_marks(_recomputing(passes, shared), shared)
         passes, so_far = _recomputing(passes), passes.residual_bytes
         written = sum(map(size_of, passes.residuals))
         kept = sum(passes.in_memory.get(x, 0) for x in passes.saved)

@@ -1,6 +1,6 @@
 """Sets apart the operands of a backward body's FP8 products that the forward body quantises.
 
-Their FP8 copies will be the residuals, so the minimum cut neither saves nor recomputes them.
+Their FP8 copies will be the residuals, so the backward body does not recompute them.
 """
 
 import collections

@@ -87,7 +87,7 @@ class Divider(Protocol):
         """None keeps the pair as it was, with the pairs inside it."""
 
 
-def _without_unread(
+def without_unread(
     eqns: Sequence[JaxprEqn], results: Sequence[Any], cheap: Collection[Var]
 ) -> list[JaxprEqn]:
     read, kept = set(variables(results)), []
@@ -140,7 +140,7 @@ def repartitioned(
     cheap = recomputable(before)
 
     outputs = [*others, *residuals]
-    forward = forward.replace(outvars=outputs, eqns=_without_unread(before, outputs, cheap))
+    forward = forward.replace(outvars=outputs, eqns=without_unread(before, outputs, cheap))
     shift = [i for i in range(len(places)) if i not in wiring.residuals]
     moved = {old: new for new, old in enumerate(shift)}
     place_of = {x: moved[i] for i, _ in wiring.offered if isinstance(x := places[i], Var)}
