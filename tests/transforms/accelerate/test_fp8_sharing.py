@@ -18,6 +18,7 @@ from fp8_checks import (
     uneven,
 )
 from jax import lax
+from jax.experimental import checkify
 from jax.extend.core import Literal, check_jaxpr
 from meshes import cpu_mesh, place
 
@@ -350,6 +351,12 @@ def test_effects_stay_in_order(rng, real_cpu):
     jax.jit(lambda w, x: step(w, x)[1].shape)(w, x)
     jax.effects_barrier()
     assert seen == list(w[:, 0, 0])
+
+
+def test_checkify_looks_inside(rng):
+    w, x = operands(rng)
+    checked = checkify.checkify(in_fp8(lambda i: x @ jnp.asarray(w)[i]), checkify.index_checks)
+    assert "out-of-bounds" in jax.jit(checked)(LAYERS)[0].get()
 
 
 def test_outside_jit(rng):

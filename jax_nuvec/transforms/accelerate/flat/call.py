@@ -10,7 +10,8 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax._src import checkify
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_nuvec.epilogue.evaluation import of_chosen
@@ -77,8 +78,9 @@ class _Call(Primitive):
 
 def _lower(ctx: Any, *operands: Any, jaxpr: Jaxpr) -> Any:
     flat = without_marks(flattened(jaxpr, passes_maxima=not is_partitioned_by_xla(ctx)))
+    arguments: list[Any] = [ctx.module_context, flat, ctx.name_stack, ctx.tokens_in, (), *operands]
     results, tokens = mlir.jaxpr_subcomp(
-        *(ctx.module_context, flat, ctx.name_stack, ctx.tokens_in, (), *operands),
+        *arguments,
         dim_var_values=ctx.dim_var_values,
         const_lowering=ctx.const_lowering,
         outer_traceback=ctx.traceback,
@@ -114,6 +116,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr) -> list[
     return list(map(found.get, range(len(operands))))
 
 
+def _check(*arguments: Any, jaxpr: Jaxpr) -> Any:
+    """`checkify` has no public way to look into a call, and would skip its checks."""
+    count = len(arguments) - len(jaxpr.invars)
+    *context, error, enabled = arguments[:count]  # JAX 0.10 has no context.
+    closed = ClosedJaxpr(jaxpr, ())
+    return checkify.checkify_jaxpr(*context, closed, enabled, error, *arguments[count:])
+
+
 def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
     body, read = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
@@ -132,3 +142,4 @@ mlir.register_lowering(_call_p, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_call_p] = _batch
 ad.primitive_transposes[_call_p] = _transpose
 partial_eval.dce_rules[_call_p] = _prune
+checkify.error_checks[_call_p] = _check

@@ -76,7 +76,7 @@ def shared_operands(passes: Passes, *rules: Rules) -> tuple[Passes, list[Shared]
             views = _views_before(x, writers, passes)
             source, is_weight = views[0].invars[0] if views else x, 1 in found
             new = Shared(source, Var(source.aval), is_weight, eqn)
-            local = {source: shared.setdefault((source, is_weight), new).stand_in}
+            local: dict[Any, Any] = {source: shared.setdefault((source, is_weight), new).stand_in}
             eqns += [copied(view, local) for view in views]
             names[x] = local[x]
         eqns.append(eqn.replace(substituted(eqn.invars, names)) if names else eqn)

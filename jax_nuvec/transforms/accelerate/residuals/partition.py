@@ -126,7 +126,7 @@ def repartitioned(
     # In one list of equations, the backward body reads the forward body's own variables.
     sources = list(zip(backward.invars, wiring.sources, strict=True))
     joined = {x: Var(x.aval) if i is None else places[i] for x, i in sources}
-    own = {joined[x] for x, i in sources if i is None} | {*backward.constvars}
+    own: set[Any] = {joined[x] for x, i in sources if i is None} | {*backward.constvars}
     eqns = [*forward.eqns, *(copied(eqn, joined) for eqn in backward.eqns)]
     results, boundary = substituted(backward.outvars, joined), len(forward.eqns)
     kept = {x for x, cost in in_memory.items() if not cost}.union(variables(results))
