@@ -359,6 +359,13 @@ def test_checkify_looks_inside(rng):
     assert "out-of-bounds" in jax.jit(checked)(LAYERS)[0].get()
 
 
+def test_checkify_warns_where_it_cannot_look_inside():
+    traced = jax.jit(in_fp8(STEP))
+    traced.trace(*LIKES)
+    with pytest.warns(UserWarning, match="checkify cannot look into accelerate"):
+        jax.eval_shape(checkify.checkify(traced, checkify.index_checks), *LIKES)
+
+
 def test_outside_jit(rng):
     args = operands(rng)
     assert_same_bits(in_fp8(STEP)(*args), jax.jit(in_fp8(STEP))(*args))

@@ -5,13 +5,15 @@ sees those equations as if there were no call.
 """
 
 import functools
+import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import jax
-from jax._src import checkify
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_nuvec.epilogue.evaluation import of_chosen
@@ -30,8 +32,19 @@ def _are_arrays(atoms: Sequence[Any]) -> bool:
 _holds_ref = holding(lambda eqn: any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars))
 
 
+def _checkify_callers() -> list[str]:
+    """The names of `checkify`'s functions on the stack. It has no trace, and takes no rules."""
+    if (module := sys.modules.get("jax.experimental.checkify")) is None:
+        return []
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    name = module.checkify.__module__
+    return [x.f_code.co_name for x in frames if x.f_globals.get("__name__") == name]
+
+
 def may_flatten(jaxpr: Jaxpr) -> bool:
-    """JAX discharges Refs, and takes hijax values apart, only in calls of its own."""
+    """JAX discharges Refs and checks, and takes hijax values apart, only in calls of its own."""
+    if _checkify_callers() or any(type(x).__name__ == "ErrorEffect" for x in jaxpr.effects):
+        return False
     atoms = *jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars
     return _are_arrays(atoms) and not any(map(_holds_ref, jaxpr.eqns))
 
@@ -64,6 +77,12 @@ class _Call(Primitive):
     multiple_results = True
 
     def bind_with_trace(self, trace: Any, operands: Any, avals: Any, params: Any, /) -> Any:
+        if _checkify_callers()[:1] == ["default_checkify_rule"]:
+            warnings.warn(
+                "checkify cannot look into accelerate(fn, fp8=...) in a jit that was traced before."
+                " Put checkify inside accelerate, or inside the jit.",
+                stacklevel=1,
+            )
         if type(trace).__name__ in _TRACES_THAT_KEEP_THE_CALL:
             return super().bind_with_trace(trace, operands, avals, params)
         with jax.extend.core.set_current_trace(trace):
@@ -116,14 +135,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr) -> list[
     return list(map(found.get, range(len(operands))))
 
 
-def _check(*arguments: Any, jaxpr: Jaxpr) -> Any:
-    """`checkify` has no public way to look into a call, and would skip its checks."""
-    count = len(arguments) - len(jaxpr.invars)
-    *context, error, enabled = arguments[:count]  # JAX 0.10 has no context.
-    closed = ClosedJaxpr(jaxpr, ())
-    return checkify.checkify_jaxpr(*context, closed, enabled, error, *arguments[count:])
-
-
 def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
     body, read = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
@@ -142,4 +153,3 @@ mlir.register_lowering(_call_p, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_call_p] = _batch
 ad.primitive_transposes[_call_p] = _transpose
 partial_eval.dce_rules[_call_p] = _prune
-checkify.error_checks[_call_p] = _check
