@@ -158,6 +158,11 @@ class Matrix:
         return ITEM_BYTES[self.dtype]
 
     @property
+    def needs_decoding(self) -> bool:
+        """FP8 tensor cores take a packed weight as it is, with `scales` of its own."""
+        return bool(self.packed and not self.scales)
+
+    @property
     def value_bytes(self) -> float:
         """In memory, with a packed value's share of the scales."""
         return self.packed.packing.value_bytes if self.packed else self.item_bytes
@@ -458,7 +463,7 @@ class Problem:
             return groups._replace(buffer=sizes)
 
         def with_scales(x: Matrix) -> Matrix:
-            if not x.packed:
+            if not (x.packed and x.needs_decoding):
                 return x
             first, *_ = itertools.islice(numbers, 1 + x.packed.packing.has_zero_points)
             return replace(x, packed=x.packed._replace(buffer=first))

@@ -243,11 +243,7 @@ def _two_layers(x, w, sizes=None, *, fp8):
     ("recipe", "layer"),
     [
         ("row", _experts),
-        pytest.param(
-            "block",
-            _experts,
-            marks=pytest.mark.xfail(strict=True, reason="row sums beside quantising spill"),
-        ),
+        ("block", _experts),
         ("block", lambda x, w, n, fp8: _two_layers(x, w[0], fp8=fp8)),
         ("row", lambda x, w, n, fp8: _two_layers(x, w, n[:8, 0], fp8=fp8)),
     ],

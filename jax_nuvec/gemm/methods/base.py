@@ -105,7 +105,7 @@ class Method:
     def serves(self, problem: Problem) -> bool:
         a, b = problem.a.real_dtype, problem.b.real_dtype
         takes_operands = a in self.dtypes if a == b else {a, b} in map(set, self.mixed_dtypes)
-        takes_operands &= self.decodes == bool(problem.a.packed or problem.b.packed)
+        takes_operands &= self.decodes == (problem.a.needs_decoding or problem.b.needs_decoding)
         return takes_operands and problem.accuracy in self.accuracies
 
     def __repr__(self) -> str:

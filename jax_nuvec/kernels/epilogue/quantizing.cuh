@@ -32,25 +32,32 @@ class QuantizingSink {
     lane_ = thread % WARP;
     const u32 warp = thread / WARP;
     const Index top = own.row - warp * WARP_TILE_M;
+    // All are measured first. Otherwise the compiler puts off a later array's last steps, and holds
+    // their operands meanwhile.
+    Vector<u32, 2> largest[QUANTIZED];
+#pragma unroll
+    for (int array = 0; array < QUANTIZED; ++array) {
+      if (!window.rows.has(WARP_TILE_M - 1) || !window.columns.has(BLOCK - 1))
+        clear_outside(taken_[array], window);
+      largest[array] = largest_of(taken_[array]);
+    }
 #pragma unroll
     for (int array = 0; array < QUANTIZED; ++array) {
       const bool is_straight = STRAIGHT_COPIES >> array & 1;
       const bool is_transposed = TRANSPOSED_COPIES >> array & 1;
       Rows& rows = taken_[array];
-      if (!window.rows.has(WARP_TILE_M - 1) || !window.columns.has(BLOCK - 1))
-        clear_outside(rows, window);
       u32 staging = 0;
       if (is_transposed || !MEASURES) stage(rows, staging = idle_staging(), warp);
       if (is_straight) {
         if constexpr (!MEASURES) fetch_straight(rows, staging, warp);
-        store(rows, to.values[2 * array], to.scales[2 * array], own.batch, window.rows,
-              window.columns);
+        store(rows, largest[array], to.values[2 * array], to.scales[2 * array], own.batch,
+              window.rows, window.columns);
       }
       if (is_transposed) {
         sync_consumers();
         fetch_transposed(rows, staging - warp * WARP_BYTES, warp);
         sync_consumers();
-        store(rows, to.values[2 * array + 1], to.scales[2 * array + 1], own.batch,
+        store(rows, largest_of(rows), to.values[2 * array + 1], to.scales[2 * array + 1], own.batch,
               Span(own.column + warp * WARP_TILE_M, shape.n), Span(top, shape.row_end(own.batch)));
       }
     }
@@ -114,12 +121,17 @@ class QuantizingSink {
     return max(magnitude<Result>(larger, 0), magnitude<Result>(larger, 1));
   }
 
+  static Vector<u32, 2> largest_of(const Rows& rows) {
+    return {largest_of(rows[0]), largest_of(rows[1])};
+  }
+
   // `down` and `along` are the copy's own rows and K.
-  void store(const Rows& rows, const Matrix<char>& values, const Matrix<f32>& scales,
-             const Batch& batch, const Span& down, const Span& along) const {
+  void store(const Rows& rows, Vector<u32, 2> of_rows, const Matrix<char>& values,
+             const Matrix<f32>& scales, const Batch& batch, const Span& down,
+             const Span& along) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 row = lane_ / 4 + half * 8, largest = largest_of(rows[half]);
+      const u32 row = lane_ / 4 + half * 8, largest = of_rows.at[half];
       const f32 scale = MEASURES ? __uint_as_float(largest) : fitted_scale<Format>(largest);
       store_if<false>(down.has(row) && along.has(0) && lane_ % 4 == 0,
                       scales.address(batch, down.first + row, along.first / BLOCK),

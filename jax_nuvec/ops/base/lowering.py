@@ -1,6 +1,7 @@
 """The one way from an equation to a custom call, to lax, or to a marker for `explain`."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -154,9 +155,12 @@ class Lowering(Generic[How]):
         return rule(self.ctx, *self.operands)
 
     def call(self, record: Record | None, run: Callable[..., Any], values: Sequence[Any]) -> Call:
-        """`run` takes these values in place of the operands. One device needs no shardings."""
-        pairs = zip(values, self.ctx.avals_in, strict=True)
-        avals = [jax.core.ShapedArray(shape_of(value), aval.dtype) for value, aval in pairs]
+        """`run` takes these values in place of the operands, and then any packed weights' codes.
+
+        One device needs no shardings.
+        """
+        dtypes = itertools.chain((x.dtype for x in self.ctx.avals_in), itertools.repeat(jnp.uint8))
+        avals = list(map(jax.core.ShapedArray, map(shape_of, values), dtypes))
         rule = mlir.lower_fun(lambda *arrays: jax.tree.leaves(run(*arrays)))
         return Call(record, lambda: rule(self.ctx.replace(avals_in=avals), *values))
 

@@ -5,7 +5,7 @@ those arrays are quantised as they lie.
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ from jax_nuvec.ops.fp8.quantize.reference import Quantization
 from jax_nuvec.ops.fp8.ragged import Fp8Fused, scaled_like, sum_in_groups, sum_of_products
 from jax_nuvec.ops.fp8.recipes import Recipe
 from jax_nuvec.ops.fp8.scales import dequantized
+from jax_nuvec.ops.fp8.stored import copies_of, stored_as
 from jax_nuvec.ops.fp8.tangent import linear_in
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.reference import RaggedProduct
@@ -56,7 +57,8 @@ class Fp8Layer(Layer):
     def __call__(self, given: Operands, indices: jax.Array) -> jax.Array:
         leaves, structure = jax.tree.flatten(given)
         varying = jax.tree.unflatten(structure, vary_like(leaves, indices))
-        return _apply(self, padded(route(indices, given.w_up.shape[0])), varying)
+        stored = {name: stored_as(getattr(given, name)) for name in ("w_up", "w_gate", "w_down")}
+        return _apply(self, padded(route(indices, given.w_up.shape[0])), varying, stored)
 
 
 class _Factor(NamedTuple):
@@ -109,7 +111,11 @@ class _Saved(NamedTuple):
 
 @jax.numpy_rank_promotion("allow")
 def _forward(
-    layer: _Passes, wanted: Collection[str], routing: Routing, given: Operands
+    layer: _Passes,
+    wanted: Collection[str],
+    routing: Routing,
+    given: Operands,
+    stored: Mapping[str, Any],
 ) -> tuple[jax.Array, _Saved]:
     def factor(stored: Stored, like: jax.Array) -> _Factor:
         return _Factor(stored, like.shape, like.dtype)
@@ -120,7 +126,9 @@ def _forward(
     factors, kept = {"x": factor(x[False], given.x)}, {}
     for name, is_saved in saves.items():
         w = getattr(given, name)
-        copies = layer.quantize("w", w, *[False] * is_saved, True)
+        copies = copies_of(
+            stored[name], functools.partial(layer.quantize, "w", w), [False] * is_saved + [True]
+        )
         factors[name], kept[name] = factor(copies[True], w), copies.get(False, w)
     share, quantized = routing.by_rows(given.weights), given._replace(**factors)
     activated, *preactivations = hidden_rows(layer, routing, share, quantized)
@@ -200,12 +208,14 @@ def _passes(layer: Fp8Layer) -> _Passes:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _apply(layer: Fp8Layer, routing: Routing, given: Operands) -> jax.Array:
-    return call_pruned(lambda: _forward(_passes(layer), (), routing, given)[0])[0]
+def _apply(
+    layer: Fp8Layer, routing: Routing, given: Operands, stored: Mapping[str, Any]
+) -> jax.Array:
+    return call_pruned(lambda: _forward(_passes(layer), (), routing, given, stored)[0])[0]
 
 
-def _jvp(layer: Fp8Layer, primals: tuple[Routing, Operands], changes: Any) -> Any:
-    (routing, given), tangents = primals, unless_zero(changes[1])
+def _jvp(layer: Fp8Layer, primals: Sequence[Any], changes: Any) -> Any:
+    (routing, given, stored), tangents = primals, unless_zero(changes[1])
     if jax.tree.leaves(tangents.constants):
         (leaves, structure), given_changes = jax.tree.flatten(given), jax.tree.leaves(changes[1])
         moving = {i: x for i, x in enumerate(given_changes) if not isinstance(x, SymbolicZero)}
@@ -217,7 +227,7 @@ def _jvp(layer: Fp8Layer, primals: tuple[Routing, Operands], changes: Any) -> An
         return jax.jvp(of_chosen(by_products, leaves, [*moving]), at, [*moving.values()])
     named = {name: x for name, x in tangents._asdict().items() if jax.tree.leaves(x)}
     own, wanted = _passes(layer), list(named)
-    result, saved = _forward(own, wanted, routing, given)
+    result, saved = _forward(own, wanted, routing, given, stored)
     passes = (functools.partial(x, own, wanted) for x in (_tangent, _backward))
     return result, linear_in(list(named.values()), saved, *passes)[0]
 

@@ -19,6 +19,7 @@ from jax_nuvec.ops.dot.reference import NO_EPILOGUE, PREACTIVATIONS
 from jax_nuvec.ops.fp8.quantize.primitive import Stored
 from jax_nuvec.ops.fp8.recipes import Recipe, Role
 from jax_nuvec.ops.fp8.scales import dequantized
+from jax_nuvec.ops.fp8.stored import copies_of, stored_as
 from jax_nuvec.ops.fp8.tangent import linear_in
 
 Copies = dict[bool, Stored]
@@ -84,26 +85,31 @@ class Layer(ABC):
         return getattr(self.recipe, name)
 
     def __call__(self, rows: Any, given: Arguments) -> list[jax.Array]:
-        return _multiply(self, rows, given)
+        return _multiply(self, rows, given, [stored_as(w) for w in given.weights])
 
 
 def _quantized(
-    layer: Layer, rows: Any, given: Arguments, saves: tuple[bool, bool]
+    layer: Layer, rows: Any, given: Arguments, stored: Sequence[Any], saves: tuple[bool, bool]
 ) -> tuple[Arguments, list[Any]]:
     """What it saves of an operand is the copy in which K is not the last axis."""
     used, saved = [], []
-    for place, array in enumerate([given.x, *given.weights]):
+    for place, (array, own) in enumerate(
+        zip([given.x, *given.weights], [None, *stored], strict=True)
+    ):
         transposed, save = layer.has_k_first[place > 0], saves[place > 0]
         needed = (False, True) if save else (transposed,)
-        copies = layer.quantize(rows, "w" if place else "x", array, *needed)
+        quantize = functools.partial(layer.quantize, rows, "w" if place else "x", array)
+        copies = copies_of(own, quantize, needed)
         used.append(copies[transposed])
         saved.append(copies[not transposed] if save else None)
     return Arguments(used[0], used[1:], given.inputs), saved
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply(layer: Layer, rows: Any, given: Arguments) -> list[jax.Array]:
-    return layer.multiply(rows, layer.outputs, _quantized(layer, rows, given, (False, False))[0])
+def _multiply(layer: Layer, rows: Any, given: Arguments, stored: Sequence[Any]) -> list[jax.Array]:
+    return layer.multiply(
+        rows, layer.outputs, _quantized(layer, rows, given, stored, (False, False))[0]
+    )
 
 
 class _Saved(NamedTuple):
@@ -204,10 +210,10 @@ def unless_zero(tangents: Any) -> Any:
     return jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, tangents)
 
 
-def _jvp(layer: Layer, primals: tuple[Any, Arguments], changes: tuple[Any, Arguments]) -> Any:
-    (rows, given), tangents = primals, unless_zero(changes[1])
+def _jvp(layer: Layer, primals: Sequence[Any], changes: Sequence[Any]) -> Any:
+    (rows, given, stored), tangents = primals, unless_zero(changes[1])
     saves = any(x is not None for x in tangents.weights), tangents.x is not None
-    quantized, copies = _quantized(layer, rows, given, saves)
+    quantized, copies = _quantized(layer, rows, given, stored, saves)
     count, is_bare = len(given.weights), layer.outputs == NO_EPILOGUE
     # Pre-activations that the derivative does not read are dropped as dead code.
     own, accumulators = [x.primal for x in layer.outputs], PREACTIVATIONS[:count]

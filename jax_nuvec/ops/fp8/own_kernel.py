@@ -1,5 +1,6 @@
 """An FP8 product on our own kernel. Each operand is a stack, with one matrix or with all."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,10 +12,21 @@ from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
 from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.packing import Packing
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import Constraints, best_plan
-from jax_nuvec.gemm.problem import SCALE_BLOCK, Groups, Matrix, Output, Problem, Scales, round_up
-from jax_nuvec.jaxprs.views import dense_strides
+from jax_nuvec.gemm.problem import (
+    SCALE_BLOCK,
+    Groups,
+    Matrix,
+    Output,
+    Packed,
+    Problem,
+    Scales,
+    round_up,
+)
+from jax_nuvec.jaxprs.views import dense_strides, see_through, shape_of
+from jax_nuvec.ops.base.packed import Stored, stored_behind
 from jax_nuvec.ops.base.precision import JAX_DTYPES, KERNEL_DTYPES
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.base.settings import Options
@@ -40,6 +52,18 @@ def _granularity(values: Any, scale: Any) -> Granularity:
     return Granularity.ROW if has_rows else Granularity.TILE
 
 
+def codes_behind(weights: Sequence[Any], stacks: Sequence[Any]) -> list[Stored]:
+    """Empty unless each value unpacks a stored weight, whose matrices are those of its stack."""
+    found = []
+    for value, stack in zip(weights, stacks, strict=True):
+        source, strides, _ = see_through(value)
+        is_whole = math.prod(shape_of(source)) == stack.size and stack.shape[-1] % ALIGNMENT == 0
+        if not (is_whole and strides == dense_strides(shape_of(value))):
+            return []
+        found.append(stored_behind(source))
+    return [x for x in found if x] if all(found) else []
+
+
 def has_strips_only(factors: Sequence[Any]) -> bool:
     return set(map(_granularity, factors[::2], factors[1::2])) == {Granularity.STRIP}
 
@@ -61,9 +85,11 @@ def problem_of(
     dtype: np.dtype,
     groups: Groups | None = None,
     row_sums: int = 0,
+    packing: Packing | None = None,
 ) -> Problem:
     """`factors` are the values and then the scales of a, b and any gate. Groups count matrices."""
     a, b, *gates = map(_operand, factors[::2], factors[1::2])
+    b, *gates = (replace(x, packed=packing and Packed(packing)) for x in (b, *gates))
     count = groups.stride if groups else max(x.shape[0] for x in (*factors, *inputs))
     shape = 1 if groups and groups.axis == "m" else count, a.rows, b.rows
     result = _matrix(KERNEL_DTYPES[dtype.name], shape)
@@ -89,12 +115,13 @@ class OwnPlan(NamedTuple):
         own = record_of_plan(self.problem, self.plan)
         granularities = dict.fromkeys(map(_granularity, factors[::2], factors[1::2]))
         pads = ("XLA pads the operands",) * (whole.k != self.problem.k)
+        in_place = ("reads the stored weight in place",) * bool(self.problem.b.packed)
         return replace(
             own,
             **{name: getattr(whole, name) for name in ("batch", "m", "k", "dtype")},
             method=" and ".join(map(str, granularities)),
             epilogue=primitives_of(*(x.formula for x in outputs)),
-            notes=(*whole.notes, *pads, *own.notes),
+            notes=(*whole.notes, *pads, *in_place, *own.notes),
         )
 
     @property
@@ -102,16 +129,22 @@ class OwnPlan(NamedTuple):
         return estimate(self.plan, self.device)
 
     def run(
-        self, factors: Sequence[jax.Array], others: Sequence[jax.Array], copies: Sequence[Any] = ()
+        self,
+        factors: Sequence[jax.Array],
+        others: Sequence[jax.Array],
+        copies: Sequence[Any] = (),
+        codes: Sequence[jax.Array] = (),
     ) -> list[jax.Array]:
         """`others` are the epilogue's inputs, and then any group sizes.
 
-        `copies` are the types of the buffers that it quantises into.
+        `copies` are the types of the buffers that it quantises into, and `codes` any stored weights.
         """
         problem, buffers = self.problem, list[jax.Array]()
         for values, scale in zip(factors[::2], factors[1::2], strict=True):
             is_transposed = _granularity(values, scale) is Granularity.STRIP
             buffers += padded(values, problem.k), scale.mT if is_transposed else scale
+        for weight, packed in zip(problem.weights, codes, strict=False):
+            buffers[weight.buffer] = packed
         shape = 1 if problem.is_ragged_in_m else problem.matrices, problem.m, problem.n
         likes = [jax.ShapeDtypeStruct(shape, JAX_DTYPES[x.dtype]) for x in problem.results]
         return run_with_row_sums(self.plan, self.device, [*buffers, *others], [*likes, *copies])

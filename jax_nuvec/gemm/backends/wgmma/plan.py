@@ -349,6 +349,9 @@ def build(choice: Choice, problem: Problem, device: Device) -> WgmmaPlan | None:
     has_whole_blocks = choice.tile.m == SCALE_BLOCK and choice.tile.n % SCALE_BLOCK == 0
     if problem.quantized and (choice.ping_pong or not has_whole_blocks):
         return None
+    # Row sums beside two quantised results leave no registers for a wider tile.
+    if problem.reductions and len(problem.quantized) > 1 and choice.tile.n > SCALE_BLOCK:
+        return None
     is_too_large = max(problem.m, problem.n, problem.k) > LARGEST_NARROW_INDEX
     if is_too_large or len(problem.batch) > MAX_BATCH_AXES:
         return None

@@ -74,8 +74,10 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         if is_optional and own_kernel.has_strips_only(factors):
             raise NoKernel("with 1×128 scales on both sides, cuBLASLt gains more than fusing saves")
         groups = Groups(how.ragged, sizes[0].size, rest=how.rest) if how.ragged else None
+        stored = own_kernel.codes_behind(how.named(self.operands).factors[2::2], factors[2::2])
+        packing = stored[0].packing if stored else None
         problem = own_kernel.problem_of(
-            factors, inputs, how.outputs, how.dtype, groups, how.row_sums
+            factors, inputs, how.outputs, how.dtype, groups, how.row_sums, packing
         )
         if not (own := own_kernel.plan_for(problem, self.device, self.options)):
             raise NoKernel(f"no FP8 kernel of ours runs it on the {self.device.name}")
@@ -84,8 +86,8 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
         count = len(self.ctx.avals_out)
 
         def run(*operands: jax.Array) -> list[jax.Array]:
-            factors, inputs, sizes = stack(*operands)
-            written = own.run(factors, [*inputs, *sizes], taken.likes)
+            factors, inputs, sizes = stack(*operands[: len(types)])
+            written = own.run(factors, [*inputs, *sizes], taken.likes, operands[len(types) :])
             written = list(taken.with_unstored(written, self.ctx.avals_out[0]))
             pairs = zip(written, self.ctx.avals_out, strict=False)
             return [*(x.reshape(like.shape) for x, like in pairs), *written[count:]]
@@ -96,7 +98,9 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
             return values[:count]
 
         call = self.call(
-            own.record(self.record(notes=notes), how.outputs, factors), run, self.operands
+            own.record(self.record(notes=notes), how.outputs, factors),
+            run,
+            [*self.operands, *(x.values[0] for x in stored)],
         )
         taken.hand_over(())
         return call._replace(emit=emit)

@@ -186,13 +186,15 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         """The notes for a call that cannot accumulate fast."""
         return ("fast_accumulate is not honoured",) if self.how.fast_accumulate else ()
 
-    def _call_on_stacks(self, record: Record | None, multiply: Callable[..., jax.Array]) -> Call:
-        shape = self.avals[-1].shape
+    def _call_on_stacks(
+        self, record: Record | None, multiply: Callable[..., jax.Array], *codes: Any
+    ) -> Call:
+        shape, count = self.avals[-1].shape, len(self.operands)
 
         def run(*arrays: jax.Array) -> jax.Array:
-            return multiply(*as_stacks(shape, *arrays)).reshape(shape)
+            return multiply(*as_stacks(shape, *arrays[:count]), *arrays[count:]).reshape(shape)
 
-        return self.call(record, run, self.operands)
+        return self.call(record, run, [*self.operands, *codes])
 
     @functools.cached_property
     def _stacks(self) -> list[Any]:
@@ -219,6 +221,8 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         is_one_call = plan.matrices <= plan.matrices_per_call and not plan.scales_afterwards
         is_unpadded = (plan.m, plan.n) == (a.shape[1], b.shape[1])
         suits_cublaslt = is_one_call and is_unpadded and not a.dtype == b.dtype == E5M2
+        stored = own_kernel.codes_behind(self.operands[1:2], [b])
+        suits_cublaslt &= not stored
         has_faster_loop = self.how.fast_accumulate or not plan.granularities[0].spans_k
         # Under batch_invariant the choice must not depend on M.
         if (suits_cublaslt and has_faster_loop) or self.options.batch_invariant:
@@ -228,18 +232,27 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         finish = functools.partial(finished, product=self.how)
         translation = Translation(jax.make_jaxpr(finish)(like, *addend))
         outputs, inputs = (translation.epilogue,), jax.eval_shape(translation.inputs, *addend)
-        problem = own_kernel.problem_of([a, a_scale, b, b_scale], inputs, outputs, self.how.dtype)
+        problem = own_kernel.problem_of(
+            [a, a_scale, b, b_scale],
+            inputs,
+            outputs,
+            self.how.dtype,
+            packing=stored[0].packing if stored else None,
+        )
         own = own_kernel.plan_for(problem, self.device, self.options)
         if not own or (suits_cublaslt and own.microseconds < _LEVEL_UP_TO_US):
             return None
 
         def multiply(*stacks: jax.Array) -> jax.Array:
             factors = [stacks[i] for i in (0, 2, 1, 3)]
-            return own.run(factors, translation.inputs(*stacks[4:]))[0]
+            end = len(stacks) - len(stored)
+            return own.run(factors, translation.inputs(*stacks[4:end]), codes=stacks[end:])[0]
 
         notes = *automatic_mesh.mesh_notes(self.ctx), *self._slow_notes
         return self._call_on_stacks(
-            own.record(self.record(notes=notes), outputs, [a, a_scale, b, b_scale]), multiply
+            own.record(self.record(notes=notes), outputs, [a, a_scale, b, b_scale]),
+            multiply,
+            *(x.values[0] for x in stored),
         )
 
     def _by_cublaslt(self) -> Call | None:

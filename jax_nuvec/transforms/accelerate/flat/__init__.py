@@ -22,8 +22,7 @@ holds_fp8 = holding(lambda eqn: is_quantization(eqn) or eqn.primitive is shared_
 
 
 def _is_mark(eqn: JaxprEqn) -> bool:
-    guards_primal = eqn.primitive.name == "nuvec_reverse_only" and not eqn.params["is_tangent"]
-    return guards_primal or eqn.primitive is shared_p
+    return eqn.primitive is shared_p
 
 
 _holds_mark = holding(_is_mark)

@@ -13,7 +13,7 @@ from jax_nuvec.ops.fp8.quantize.primitive import by_copy
 from jax_nuvec.transforms.accelerate.residuals.recomputable import variables
 from jax_nuvec.transforms.accelerate.sharing_mark import shared_p
 
-_IDENTITIES = shared_p.name, "nuvec_reverse_only"
+_IDENTITIES = (shared_p.name,)
 
 
 def is_quantization(eqn: JaxprEqn) -> bool:

@@ -10,7 +10,7 @@ from jax_nuvec.jaxprs.numbering import is_pure
 from jax_nuvec.transforms.accelerate.residuals.recomputable import variables
 from jax_nuvec.transforms.accelerate.sharing_mark import shared_p
 
-_VIEWS = {*MOVES, "convert_element_type", "mesh_cast", "nuvec_reverse_only", shared_p.name}
+_VIEWS = {*MOVES, "convert_element_type", "mesh_cast", shared_p.name}
 
 
 class Movable:
