@@ -157,7 +157,8 @@ def _dequantized(matrix, operands):
 
 
 def run_dequantize(how, device, stored, like):
-    return dequantize_lowering.reference(*stored, how=how)
+    """One call, as the kernel's is, so that a product finds its operands."""
+    return jax.jit(lambda *x: dequantize_lowering.reference(*x, how=how))(*stored)
 
 
 def run_plan(plan, device, operands, result):

@@ -9,6 +9,7 @@ from jax.interpreters import mlir
 
 _CONSTRAINT = "sdy.sharding_constraint"
 _VIEWS = "stablehlo.transpose", "stablehlo.broadcast_in_dim", "stablehlo.reshape"
+_PLACED_BY_READERS = "nuvec.placed_by_readers"
 
 
 class View(NamedTuple):
@@ -35,7 +36,24 @@ def producer_name(value: Any) -> str | None:
 def is_only_viewed(value: Any) -> bool:
     """Whether nothing reads it but views that nothing reads."""
     readers = (use.owner.operation for use in value.uses)
-    return all(x.name in _VIEWS and is_only_viewed(x.results[0]) for x in readers)
+    return all(x.name in (*_VIEWS, _CONSTRAINT) and is_only_viewed(x.results[0]) for x in readers)
+
+
+def unconstrained(value: Any) -> Any:
+    return unconstrained(value.owner.operands[0]) if producer_name(value) == _CONSTRAINT else value
+
+
+def let_readers_place(value: Any) -> None:
+    """Has `see_through` pass every sharding constraint on it and on its views."""
+    value.owner.attributes[_PLACED_BY_READERS] = mlir.ir.UnitAttr.get()
+
+
+def _is_placed_by_readers(value: Any) -> bool:
+    while producer_name(value) and _PLACED_BY_READERS not in value.owner.attributes:
+        if producer_name(value) not in (*_VIEWS, _CONSTRAINT):
+            return False
+        value = value.owner.operands[0]
+    return producer_name(value) is not None
 
 
 def _restates_sharding(value: Any) -> bool:
@@ -79,6 +97,8 @@ def see_through(value: Any, *, on_explicit_mesh: bool = False, conjugates: bool 
     look = functools.partial(see_through, on_explicit_mesh=on_explicit_mesh, conjugates=conjugates)
     # XLA would also gather an array once for each statement that a product reads it through.
     if on_explicit_mesh and _restates_sharding(value):
+        return look(value.owner.operands[0])
+    if producer_name(value) == _CONSTRAINT and _is_placed_by_readers(value):
         return look(value.owner.operands[0])
     if conjugates and (z := _conjugated_by(value)) is not None:
         view = look(z)

@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 
 from jax.interpreters import mlir
 
-from jax_nuvec.gemm.packing import Packing
-from jax_nuvec.jaxprs.views import is_only_viewed, producer_name
+from jax_nuvec.gemm.packing import COLUMN_GRANULE, Packing
+from jax_nuvec.jaxprs.views import (
+    is_only_viewed,
+    let_readers_place,
+    producer_name,
+    shape_of,
+    unconstrained,
+)
 
 _ATTRIBUTE = "nuvec.packing"
 
@@ -28,7 +34,9 @@ def _call_of(value: Any) -> Any:
 
 
 def marked(results: Sequence[Any], packing: Packing) -> Sequence[Any]:
-    _call_of(results[0]).attributes[_ATTRIBUTE] = mlir.ir.StringAttr.get(json.dumps(packing))
+    value = unconstrained(results[0])
+    _call_of(value).attributes[_ATTRIBUTE] = mlir.ir.StringAttr.get(json.dumps(packing))
+    let_readers_place(value)
     return results
 
 
@@ -38,6 +46,16 @@ def stored_behind(value: Any) -> Stored | None:
     if _ATTRIBUTE not in call.attributes:
         return None
     return Stored(Packing(*json.loads(call.attributes[_ATTRIBUTE].value)), list(call.operands))
+
+
+def notes_on_columns(*columns: int) -> list[str]:
+    """Given the widths of weights' scales. A shard's may not be what kernels read."""
+    is_cut = any(x % COLUMN_GRANULE for x in columns)
+    return [f"XLA pads the shard's codes to a multiple of {COLUMN_GRANULE} columns"] * is_cut
+
+
+def notes_on(weights: Sequence[Stored]) -> list[str]:
+    return notes_on_columns(*(shape_of(x.values[1])[-1] for x in weights))
 
 
 def is_dropped(operation: Any) -> bool:

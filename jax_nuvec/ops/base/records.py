@@ -117,6 +117,16 @@ def is_recording() -> bool:
     return _by_target.get() is not None
 
 
+@contextlib.contextmanager
+def on_shards(count: int) -> Iterator[None]:
+    """The work that is recorded within is one of this many devices' shares."""
+    records = {} if (found := _by_target.get()) is None else found
+    earlier = len(records)
+    yield
+    for target in list(records)[earlier:]:
+        records[target] = replace(records[target], _shards=count)
+
+
 def marker_target(record: Record) -> str:
     """Keeps the record, and names the custom call that stands for it."""
     records = _by_target.get()

@@ -8,7 +8,7 @@ import jax
 from jax_nuvec.epilogue.evaluation import vary_like
 from jax_nuvec.ops.base.primitive import define
 from jax_nuvec.ops.dequantize.lowering import DequantizeLowering
-from jax_nuvec.ops.dequantize.reference import Dequantization
+from jax_nuvec.ops.dequantize.reference import Dequantization, result_type
 
 
 def dequantize(how: Dequantization, *stored: jax.Array) -> jax.Array:
@@ -20,4 +20,4 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, how: Dequant
     return dequantize_p.bind(*jax.vmap(lambda *x: x, tuple(axes))(*operands), how=how), 0
 
 
-dequantize_p = define("nuvec_dequantize", DequantizeLowering, _batch)
+dequantize_p = define("nuvec_dequantize", DequantizeLowering, _batch, abstract_eval=result_type)

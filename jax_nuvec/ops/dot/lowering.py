@@ -19,6 +19,7 @@ from jax_nuvec.gemm.planner import choose_plan, is_worth_one_kernel, tuned_plan
 from jax_nuvec.gemm.problem import Accuracy, Output, Problem
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.jaxprs.views import see_through
+from jax_nuvec.ops.base import packed
 from jax_nuvec.ops.base.contraction import Labels, positions
 from jax_nuvec.ops.base.lowering import Call, Lowering, NoKernel, NoShardedKernel, why_no_dtype
 from jax_nuvec.ops.base.mixed import widened_call
@@ -29,7 +30,8 @@ from jax_nuvec.ops.base.precision import (
     factor_dtype,
     why_no_accuracy,
 )
-from jax_nuvec.ops.base.records import Record, Task, is_recording
+from jax_nuvec.ops.base.records import Record, Task, is_recording, on_shards
+from jax_nuvec.ops.dequantize.products import ShardedCodes
 from jax_nuvec.ops.dot import pairs
 from jax_nuvec.ops.dot.context import context_of, overwritten_input
 from jax_nuvec.ops.dot.decoding import Decoding
@@ -155,7 +157,7 @@ class ProductLowering(Lowering[Product]):
 
     def _accept(self, decision: _Decision, context: Context, pads: Iterable[int] = ()) -> Record:
         """Raises if the plan is not to run. `pads` are the buffers that XLA pads."""
-        (task, plan, folding, is_tuned, why_whole, _), product = decision, self.how
+        (task, plan, folding, is_tuned, why_whole, decoding), product = decision, self.how
         arrays = [*zip(NAMES, (folding.a, folding.b, folding.result), strict=True)]
         arrays += [("an input", x) for x in folding.inputs]
         context = context._replace(
@@ -173,7 +175,7 @@ class ProductLowering(Lowering[Product]):
             notes.append("in place in its scan's stack")
         if why_whole:
             notes.append(f"both triangles, since {why_whole}")
-        notes += notes_on_epilogue(product)
+        notes += notes_on_epilogue(product) + packed.notes_on(decoding.weights if decoding else ())
         epilogue = primitives_of(*(x.formula for x in task.epilogues))
         return replace(record, epilogue=epilogue, notes=tuple(notes), tuned=is_tuned, _task=task)
 
@@ -262,14 +264,21 @@ class ProductLowering(Lowering[Product]):
             raise NoShardedKernel(UNREDUCED)
         views = [see_through(operand, on_explicit_mesh=True) for operand in self.operands]
         sharded, sources = ShardedProduct(self, views), [view.source for view in views]
-        layout = explicit_mesh.layout_of(sharded, mesh)
+        codes, spreads = ShardedCodes.of(sharded, sources), explicit_mesh.spreads_of(sharded, mesh)
+        layout = sharded.layout(mesh.shape, spreads)
         # With batch_invariant the caller wants our kernel, whatever has to move.
         if layout.has_exchange and not self.options.batch_invariant:
             raise NoShardedKernel(
                 "its shardings need an exchange between devices, which XLA plans better"
             )
-        record = self._record_of_shard(sharded, layout)
         shards = math.prod(map(layout.parts, layout.work.values()))
+        if codes:
+            # Only a device's own product can tell whether it decodes, so that gives the record.
+            notes = *sharded.notes(layout), *codes.notes(mesh.shape, spreads)
+            sharded.how = replace(sharded.how, options=self.options.noting(*notes))
+            lower = on_shards(shards)(explicit_mesh.lower)
+            return Call(None, lambda: lower(self.ctx, codes.sources, codes, layout, mesh))
+        record = self._record_of_shard(sharded, layout)
         record = replace(record, notes=(*sharded.notes(layout), *record.notes), _shards=shards)
         return Call(record, lambda: explicit_mesh.lower(self.ctx, sources, sharded, layout, mesh))
 
@@ -277,8 +286,15 @@ class ProductLowering(Lowering[Product]):
         automatic_mesh.require_support(self.ctx)
         views = list(map(see_through, self.operands))
         sharded, sources = ShardedProduct(self, views), [view.source for view in views]
+        notes = ["the whole shape: XLA picks the shards later, so they are not listed or tuned"]
+        codes = ShardedCodes.of(sharded, sources)
+        if codes and not is_recording():
+            return Call(None, lambda: automatic_mesh.lower(self, codes.sources, codes))
         # Each device's product is planned again, and may still go to XLA, once its shape is known.
-        record = self._record_of_shard(sharded, sharded.undivided())
-        note = "the whole shape: XLA picks the shards later, so they are not listed or tuned"
-        record = replace(record, notes=(note, *record.notes), tuned=False, _task=None)
+        record = (
+            self.plan().record if codes else self._record_of_shard(sharded, sharded.undivided())
+        )
+        assert record
+        notes += codes.notes({}, None) if codes else []
+        record = replace(record, notes=(*notes, *record.notes), tuned=False, _task=None)
         return Call(record, lambda: automatic_mesh.lower(self, sources, sharded))

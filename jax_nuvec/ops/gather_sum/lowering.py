@@ -11,10 +11,12 @@ import numpy as np
 
 from jax_nuvec.epilogue.evaluation import widened
 from jax_nuvec.gemm.problem import ceil_div
-from jax_nuvec.ops.base.lowering import Call, Lowering, NoKernel, why_no_dtype
+from jax_nuvec.ops.base.lowering import Call, Lowering, is_partitioned_by_xla, why_no_dtype
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.gather_sum.sharding import ShardedGatherSum
+from jax_nuvec.ops.sharding import automatic_mesh
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.arguments import Members, Pointer
 from jax_nuvec.runtime.device import Device
@@ -77,7 +79,8 @@ class GatherSumLowering(Lowering[GatherSum]):
         (rows, width), name = self.avals[-1].shape, self.avals[0].dtype.name
         terms = self.avals[1].shape[1]
         note = "a copy of the rows, in order" if terms == 1 else f"sums {terms} rows for each"
-        return Record(1, rows, width, None, name, name, notes=(note,), **facts)
+        notes = note, *["every device takes all the rows"] * is_partitioned_by_xla(self.ctx)
+        return Record(1, rows, width, None, name, name, notes=notes, **facts)
 
     def why_no_kernel(self) -> str | None:
         return why_no_dtype(self.avals[:1]) or self.why_no_launch()
@@ -87,4 +90,4 @@ class GatherSumLowering(Lowering[GatherSum]):
         return self.call(self.record(kernel="gather_sum"), lambda *x: run(x[:2]), self.operands)
 
     def plan_on_mesh(self) -> Call:
-        raise NoKernel("its mesh was not known as it was traced, as it is under jax.set_mesh")
+        return automatic_mesh.plan(self, ShardedGatherSum)

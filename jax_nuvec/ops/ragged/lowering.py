@@ -16,10 +16,12 @@ from jax_nuvec.gemm.planner import Constraints, best_plan, choose_plan, tuned_pl
 from jax_nuvec.gemm.problem import Groups, Output, Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
 from jax_nuvec.jaxprs.views import View, dense_strides, see_through
+from jax_nuvec.ops.base import packed
 from jax_nuvec.ops.base.lowering import Call, How, Lowering, NoKernel, why_no_dtype
 from jax_nuvec.ops.base.mixed import widened_call
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES, accuracy_of, factor_dtype, why_no_accuracy
-from jax_nuvec.ops.base.records import Record, Task
+from jax_nuvec.ops.base.records import Record, Task, is_recording
+from jax_nuvec.ops.dequantize.products import ShardedCodes
 from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.dot.decoding import Decoding
@@ -121,6 +123,7 @@ class GroupedLowering(Lowering[How]):
             decoding = Decoding.of(problem, sources, self.device, constraints)
         if decoding:
             problem, is_tunable = decoding.problem, False
+            notes = [*notes, *packed.notes_on(decoding.weights)]
         asked = problem, self.device, constraints
         if problem.is_compound and not best_plan(*asked):
             raise NoKernel("no kernel takes all of it in this dtype and layout, on this card")
@@ -181,4 +184,11 @@ class RaggedLowering(GroupedLowering[RaggedProduct]):
         return self.planned(problem, NO_EPILOGUE, notes, run, sources, is_tunable=is_tunable)
 
     def plan_on_mesh(self) -> Call:
-        return automatic_mesh.plan(self, ShardedRaggedProduct)
+        if not (codes := ShardedCodes.of(ShardedRaggedProduct(self), self.operands)):
+            return automatic_mesh.plan(self, ShardedRaggedProduct)
+        automatic_mesh.require_support(self.ctx)
+        if not is_recording():
+            return Call(None, lambda: automatic_mesh.lower(self, codes.sources, codes))
+        record, emit = self.plan()
+        assert record
+        return Call(replace(record, notes=(*record.notes, *codes.notes({}, None))), emit)

@@ -52,7 +52,8 @@ class ShardedRaggedProduct(Sharded):
         self.stored = [tuple(label if size > 1 else None for label, size in x) for x in axes]
 
     def usable_axes(self, label: int, axes: MeshAxes, mesh_shape: MeshShape) -> MeshAxes:
-        return () if self.sizes[label] % math.prod(mesh_shape[x] for x in axes) else axes
+        is_even = self.sizes[label] % math.prod(mesh_shape[x] for x in axes) == 0
+        return super().usable_axes(label, axes if is_even else (), mesh_shape)
 
     def _own_bounds(self, layout: Layout, sizes: jax.Array) -> jax.Array:
         """Where this device's groups start among its rows, and where the last one ends."""

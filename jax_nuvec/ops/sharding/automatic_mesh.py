@@ -107,8 +107,8 @@ def _sharding_rule(
         blocks = min(n for x, n in itertools.chain(*arrays) if x == label)
         if size == blocks:
             return f"axis{label}"
-        within[f"within{label}"] = size // blocks
-        return CompoundFactor(f"axis{label}", f"within{label}")
+        within[name := f"within{label}of{size}"] = size // blocks
+        return CompoundFactor(f"axis{label}", name)
 
     mappings = tuple(ArrayMapping(*itertools.starmap(factor, axes)) for axes in arrays)
     return SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :], **within)

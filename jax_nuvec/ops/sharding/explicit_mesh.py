@@ -33,13 +33,17 @@ def spread_of(aval: Any, labels: StoredLabels, mesh: AbstractMesh) -> Spread:
     }
 
 
-def layout_of(sharded: ShardedViews, mesh: AbstractMesh) -> Layout:
+def spreads_of(sharded: ShardedViews, mesh: AbstractMesh) -> list[Spread]:
     pairs = zip(sharded.avals, sharded.contraction.of_operands(len(sharded.avals)), strict=True)
-    return sharded.layout(mesh.shape, [spread_of(aval, labels, mesh) for aval, labels in pairs])
+    return [spread_of(aval, labels, mesh) for aval, labels in pairs]
+
+
+def layout_of(sharded: ShardedViews, mesh: AbstractMesh) -> Layout:
+    return sharded.layout(mesh.shape, spreads_of(sharded, mesh))
 
 
 def lower(
-    ctx: Any, sources: Sequence[Any], sharded: Sharded, layout: Layout, mesh: AbstractMesh
+    ctx: Any, sources: Sequence[Any], sharded: Sharded, layout: Any, mesh: AbstractMesh
 ) -> Any:
     specs = sharded.specs(layout)
     in_specs, out_specs = specs[: len(sources)], specs[len(sources) :]

@@ -1,6 +1,7 @@
 """What each device does with its shards of an operation."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ class Sharded:
     stored: Sequence[StoredLabels]
     followers: ClassVar[int] = 0
     """How many operands after a and b, such as scales, have no say in the layout."""
+    pieces: Mapping[int, int] = {}
+    """The labels that are divided only evenly, each with the most parts that it can have."""
 
     def __init__(self, lowering: Lowering[Any]) -> None:
         # It outlives the lowering, since XLA calls back as it compiles.
@@ -45,6 +48,8 @@ class Sharded:
 
     def usable_axes(self, label: int, axes: MeshAxes, mesh_shape: MeshShape) -> MeshAxes:
         """Those of the mesh axes along which the kernel can take a part of this label."""
+        while self.pieces.get(label, 0) % math.prod(mesh_shape[axis] for axis in axes):
+            axes = axes[:-1]
         return axes
 
     def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Any:
@@ -75,6 +80,20 @@ class Sharded:
         raise NotImplementedError
 
 
+class ShardedLikeFirst(Sharded):
+    """Work that sums over no divided axis. Every array is divided as the first operand is."""
+
+    def layout(self, mesh_shape: MeshShape, spreads: Sequence[Spread]) -> Spread:
+        labels = (x for x in self.stored[0] if x is not None)
+        return {x: self.usable_axes(x, spreads[0].get(x, ()), mesh_shape) for x in labels}
+
+    def specs(self, layout: Spread) -> list[jax.P]:
+        return [spec_of(stored, layout) for stored in self.stored]
+
+    def run(self, layout: Spread, *shards: jax.Array) -> Any:
+        return self.bind(*shards, how=self.how)
+
+
 def spec_of(stored: StoredLabels, spread: Spread) -> jax.P:
     return jax.P(*(None if label is None else spread[label] or None for label in stored))
 
@@ -88,12 +107,12 @@ def summed_over_devices(total: jax.Array, layout: Layout) -> jax.Array:
     return lax.psum(total, tuple(axis for axis in layout.reduced if axis not in done))
 
 
-def _stored_labels(view: View, labels: Labels) -> StoredLabels:
+def stored_labels(view: View, labels: Labels) -> StoredLabels:
     by_stride = dict(zip(view.strides, labels, strict=True))
     return tuple(by_stride[x] if x else None for x in dense_strides(shape_of(view.source)))
 
 
-def _viewed(x: jax.Array, stored: StoredLabels, sizes: Mapping[int, int]) -> jax.Array:
+def viewed(x: jax.Array, stored: StoredLabels, sizes: Mapping[int, int]) -> jax.Array:
     """With the axes of `sizes`. The local product's lowering sees through this again."""
     own = tuple(label for label in stored if label is not None)
     order = tuple(label for label in sizes if label in own)
@@ -130,18 +149,18 @@ class ShardedViews(Sharded):
         self.contraction, self.avals = contraction, tuple(avals) or self.avals
         self.sizes = contraction.sizes(self.avals[0].shape, self.avals[1].shape)
         labels = contraction.of_operands(len(views))
-        self.stored = [*map(_stored_labels, views, labels), contraction.result]
+        self.stored = [*map(stored_labels, views, labels), contraction.result]
 
     def viewed(self, layout: Layout, shards: Sequence[jax.Array]) -> list[jax.Array]:
         """One device's a, b and inputs."""
         contraction, sizes = self.contraction, layout.local_sizes(layout.work)
         operands = [
-            without_padding(_viewed(x, stored, {i: sizes[i] for i in labels}), labels, layout)
+            without_padding(viewed(x, stored, {i: sizes[i] for i in labels}), labels, layout)
             for x, stored, labels in zip(shards, self.stored, contraction[:2], strict=False)
         ]
         for x, stored in zip(shards[2:], self.stored[2:], strict=False):
             own = dict(zip(stored, x.shape, strict=True))
-            operands.append(_viewed(x, stored, {i: own.get(i, 1) for i in contraction.result}))
+            operands.append(viewed(x, stored, {i: own.get(i, 1) for i in contraction.result}))
         return operands
 
     def notes(self, layout: Layout) -> list[str]:
