@@ -20,11 +20,27 @@ Sharding = NamedSharding | PartitionSpec | None
 _OUTER = ((), ()), ((), ())
 
 
+class PackedWeight:
+    """The base of `QuantizedWeight`, which only some arguments may be."""
+
+    def refusal(self, function: str, name: str) -> TypeError:
+        return TypeError(
+            f"{function}: {name} cannot be a QuantizedWeight. One can be the weight, on the right,"
+            " in x @ w and jax_nuvec's matmul, linear, gated_linear, fused_matmul, ragged_dot and"
+            " experts. Elsewhere, pass its dequantize()."
+        )
+
+
 def as_array(function: str, name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
+    if isinstance(value, PackedWeight):
+        raise value.refusal(function, name)
     if hasattr(value, "__jax_array__"):
-        return value.__jax_array__()
+        held = value.__jax_array__()
+        if isinstance(held, PackedWeight):
+            raise held.refusal(function, name)
+        return held
     if isinstance(value, np.ndarray | np.generic | numbers.Number):
         return jnp.asarray(value)
     raise TypeError(f"{function}: {name} must be an array; got {type(value).__name__}")
