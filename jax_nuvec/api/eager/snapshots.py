@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jax_nuvec.api.eager.purity import is_from_library, is_pure, pure_code
+from jax_nuvec.api.quantized.weight import QuantizedWeight
 
 Description = tuple[Any, ...]
 """The name of a kind, and then its parts."""
@@ -93,6 +94,9 @@ class Describer:
             return "dict", self._pairs(value.items(), attributes)
         if isinstance(value, jax.Array):
             return self.operand(value)
+        if kind is QuantizedWeight:
+            leaves, format = value.tree_flatten()
+            return "quantized", format, *map(self.operand, leaves)
         if kind is np.ndarray:
             return "numpy", *self._contents(value)
         if kind is functools.partial and not vars(value):
@@ -174,6 +178,8 @@ class Builder:
                 return np.frombuffer(bits, dtype).reshape(shape).copy()
             case "operand", index:
                 return self._arrays[index]
+            case "quantized", format, *leaves:
+                return QuantizedWeight.tree_unflatten(format, list(map(self.build, leaves)))
             case "object", place, inner:
                 return self._built.setdefault(place, self.build(inner, place))
             case "again", place:

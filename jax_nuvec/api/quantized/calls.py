@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_nuvec.api.arguments import as_array
+from jax_nuvec.api.quantized.act_order import gated_in_two, in_stored_order, reorders_x
 from jax_nuvec.api.quantized.weight import QuantizedWeight
 
 Arguments = ParamSpec("Arguments")
@@ -25,6 +26,13 @@ def _saves_products(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive.name.startswith("nuvec_") and primitive.name.endswith(_PRODUCTS)
 
 
+def _unwrapped(value: Any) -> Any:
+    """The weight that an NNX variable holds."""
+    is_wrapper = not isinstance(value, jax.Array) and hasattr(value, "__jax_array__")
+    held = value.__jax_array__() if is_wrapper else value
+    return held if isinstance(held, QuantizedWeight) else value
+
+
 def takes_quantized(
     rows: str, *weights: str
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
@@ -35,10 +43,13 @@ def takes_quantized(
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if not any(isinstance(x, QuantizedWeight) for x in (*args, *kwargs.values())):
+            if not any(
+                isinstance(_unwrapped(x), QuantizedWeight) for x in (*args, *kwargs.values())
+            ):
                 return function(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
-            given = bound.arguments
+            bound.apply_defaults()
+            given = bound.arguments | {y: _unwrapped(bound.arguments[y]) for y in weights}
             x = as_array(function.__name__, rows, given[rows])
             quantized = {y: given[y] for y in weights if isinstance(given[y], QuantizedWeight)}
 
@@ -48,12 +59,16 @@ def takes_quantized(
                 for name, w in quantized.items():
                     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
                     dtype = x.dtype if is_float else w.dtype
-                    if w.order is not None and w.order.ndim == 2 and len(weights) == 1:
-                        own.arguments |= {rows: x[..., w.order[:, 0]], name: w._as_stored(dtype)}
+                    if len(weights) == 1 and reorders_x(w, x):
+                        own.arguments |= {rows: in_stored_order(x, w), name: w._as_stored(dtype)}
                     else:
                         own.arguments[name] = w.dequantize(dtype)
                 return function(*own.args, **own.kwargs)
 
+            if len(weights) == 2 and any(reorders_x(w, x) for w in quantized.values()):
+                # Tracing the call as it is checks its arguments.
+                dtype = jax.eval_shape(run, x, quantized).dtype
+                return gated_in_two(x, given, dtype)
             return jax.checkpoint(run, policy=_saves_products)(x, quantized)
 
         return call
