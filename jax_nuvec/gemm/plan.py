@@ -103,14 +103,14 @@ class Plan:
     kernel: KernelPlan
     first_slab: Problem | None = None
     """What `kernel` is for, if the problem is cut up to bound its workspace."""
-    overwrites: int | None = None
-    """The buffer of an input whose memory the result takes."""
+    overwrites: tuple[int, ...] = ()
+    """For each of the first results, the buffer of an input whose memory it takes."""
 
     @property
     def may_overwrite(self) -> bool:
         """Whether each result is written once, by the warp that has read its inputs."""
         is_once = not (self.kernel.workspace.passes_after or self.problem.symmetry)
-        return is_once and self.choice.method.uses_tensor_cores and len(self.problem.outputs) == 1
+        return is_once and self.choice.method.uses_tensor_cores
 
     @property
     def choice(self) -> Choice:

@@ -30,7 +30,7 @@ launcher.register(TARGETS)
 def _shared_call(
     target: str,
     results: tuple[Any, ...],
-    overwrites: int | None,
+    overwrites: tuple[int, ...],
     version: np.int64,
     words: tuple[int, ...],
     data: bytes,
@@ -38,7 +38,7 @@ def _shared_call(
     """JAX lowers a jitted function once for a module, which so holds one copy of the cubins."""
 
     def launch(*operands: jax.Array) -> Any:
-        aliases = None if overwrites is None else {overwrites: 0}
+        aliases = {operand: result for result, operand in enumerate(overwrites)}
         call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
         return call(*operands, version=version, steps=np.array(words, np.int64), data=data)
 

@@ -150,8 +150,8 @@ class Multiply:
 class Program:
     steps: tuple[Launch | Clear | Multiply, ...]
     workspace_bytes: int = 0
-    overwrites: int | None = None
-    """The operand whose memory the first result takes."""
+    overwrites: tuple[int, ...] = ()
+    """For each of the first results, the buffer of an input whose memory it takes."""
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

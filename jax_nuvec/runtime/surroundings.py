@@ -148,12 +148,17 @@ def _is_donated(value: Any) -> bool:
     )
 
 
+def _origin_if_unshared(atom: Any, around: Sequence[Level]) -> tuple[Any, Sequence[Level]] | None:
+    path = list(_path_back(atom, around))
+    is_shared = any(len(where[0].readers(var)) > 1 for var, where in path)
+    return path[-1] if path and not is_shared else None
+
+
 def may_overwrite(atom: Any, around: Sequence[Level]) -> bool:
     """Whether it is a loop's carry or a donated argument that nothing else reads."""
-    path = list(_path_back(atom, around))
-    if not path or any(len(where[0].readers(var)) > 1 for var, where in path):
+    if not (origin := _origin_if_unshared(atom, around)):
         return False
-    var, (level, *outer) = path[-1]
+    var, (level, *outer) = origin
     if var not in level.jaxpr.invars:
         return False
     if not outer:
@@ -161,3 +166,11 @@ def may_overwrite(atom: Any, around: Sequence[Level]) -> bool:
     loop = outer[0].eqn
     carried = len(loop.outvars) if loop.primitive.name == "while" else 0
     return var in level.jaxpr.invars[len(level.jaxpr.invars) - carried :]
+
+
+def is_last_read(atom: Any, around: Sequence[Level]) -> bool:
+    """Whether a product of ours has written it in this program, and nothing else reads it."""
+    if not (origin := _origin_if_unshared(atom, around)):
+        return False
+    var, (level, *_) = origin
+    return (writer := level.writer(var)) is not None and writer.primitive.name.startswith("nuvec_")

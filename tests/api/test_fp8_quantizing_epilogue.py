@@ -11,6 +11,7 @@ from fp8_checks import RECIPES, assert_same_bits, fp8_hardware, uneven  # noqa: 
 
 import jax_nuvec as nv
 from jax_nuvec.ops.fp8.quantize.absorption import Absorption
+from jax_nuvec.runtime import surroundings
 
 pytestmark = pytest.mark.usefixtures("fp8_hardware")
 
@@ -77,3 +78,21 @@ def test_one_token_keeps_its_own_tile():
     arguments = [like(*x, dtype=bf16) for x in [(1, 4096), *[(4096, 4096)] * 3]]
     fn = functools.partial(step, functools.partial(feed_forward, "block"))
     assert not notes_on_passes(fn, *arguments)
+
+
+def test_slopes_take_the_memory_of_the_preactivations_and_keep_their_bits(
+    request, monkeypatch, rng
+):
+    if not ON_GPU:
+        request.getfixturevalue("emulated")
+    tokens, hidden = (4000, 1040) if ON_GPU else (70, 144)
+    shapes = (tokens, 128), *[(128, hidden)] * 2, (hidden, 128)
+    arguments = [(uneven(rng, shape) / 8).astype(bf16) for shape in shapes]
+    fn, results = functools.partial(step, functools.partial(feed_forward, "row")), []
+    for count in 1, 0:
+        assert sum("overwrites its inputs" in x.notes for x in nv.explain(fn)(*arguments)) >= count
+        results.append(jax.jit(fn)(*arguments))
+        monkeypatch.setattr(surroundings, "is_last_read", lambda *_: False)
+        jax.clear_caches()
+    assert not any("overwrites its inputs" in x.notes for x in nv.explain(fn)(*arguments))
+    assert_same_bits(*results)

@@ -139,8 +139,8 @@ def run_program(program, operands, results):
     """NumPy arrays of the shapes and types of `results`, from NumPy `operands`."""
     given = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in operands]
     written = [_allocate(math.prod(x.shape) * np.dtype(x.dtype).itemsize) for x in results]
-    if program.overwrites is not None:
-        written[0][:] = given[program.overwrites]
+    for result, operand in zip(written, program.overwrites, strict=False):
+        result[:] = given[operand]
     buffers = [*(_allocate(x.size, x) for x in given), *written]
     if program.workspace_bytes:
         buffers.append(_allocate(program.workspace_bytes))

@@ -30,5 +30,5 @@ def run_poisoned(target, program, operands, result):
         if size
     )
     return run_program(
-        target, replace(program, steps=(*fills, *program.steps), overwrites=None), operands, result
+        target, replace(program, steps=(*fills, *program.steps), overwrites=()), operands, result
     )

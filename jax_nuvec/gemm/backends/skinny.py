@@ -22,7 +22,7 @@ from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
 NAME = "skinny"
 
-_HEIGHTS, _WIDTHS, _WARPS = (8, 16, 32), (16, 32, 64, 128), (2, 4, 8, 16)
+_HEIGHTS, _WIDTHS, _WARPS = (8, 16, 32), (16, 32, 64), (4, 8, 16)
 _MOST_ACCUMULATORS, _ADDRESSING_REGISTERS = 64, 56
 _FEWEST_STAGES, _MOST_STAGES = 2, 4
 _SCHEDULERS = 4
@@ -76,18 +76,23 @@ class SkinnyPlan(KernelPlan):
         return Schedule.of_product(self.problem, *self.tile[:2], group_rows=self.problem.m)
 
     def demand(self, rates: Rates) -> Demand:
+        """Instructions are counted, and their rates are from int4, int8 and MXFP4 on an H100."""
         (m, n, k), problem, packing = self.tile, self.problem, self.packing
-        each_tile = 32 * decoding_instructions(packing) + m * 2.5 + packing.groups * (4 + m / 2)
-        step = self.width / 16 * each_tile + self.stage_bytes / 128 + 60
-        blocks = ceil_div(problem.depth, k)
+        for_16_columns = (
+            32 * decoding_instructions(packing) + 2.5 * m + packing.groups * (4 + m / 2)
+        )
+        step = self.width / 16 * for_16_columns + self.stage_bytes / 128 + 60
+        # Few warps leave a scheduler idle while they wait, and each adds a share to the last sum.
+        cycles_per_instruction = 1.2 + _SCHEDULERS / (self.warps * self.choice.resident)
+        issuing = cycles_per_instruction * step * ceil_div(problem.depth, k) / _SCHEDULERS
         latency = rates.gpu.load_latency
         rows = min(m, ceil_div(problem.m, problem.batch[0]) if problem.groups else m)
         return Demand(
             start_us=rates.mma.start_us,
             tiles=expected_tiles(problem, m, n),
             resident=self.choice.resident,
-            busy_cycles=1.5 * step * blocks / _SCHEDULERS + 10 * self.accumulators,
-            latency_cycles=latency + self.steps * max(3 * step, latency / (self.stages - 1)),
+            busy_cycles=issuing + 8 * self.warps * m,
+            latency_cycles=latency + self.steps * max(3 * step, latency / self.stages),
             depth=problem.depth * rates.mma.l2_share,
             written=(1, n),
             readings=(

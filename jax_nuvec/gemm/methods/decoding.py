@@ -7,6 +7,8 @@ from jax_nuvec.gemm.problem import Problem, ceil_div
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import Allocator, Workspace
 
+# On an H100, from int4 tiles of 16 to 192 rows: decoding a step takes longer than its products.
+_STEP = StepCost(cycles=60, latency=520)
 # Counted for one pair of codes: shifts, masks and packed multiply-adds.
 _INSTRUCTIONS = {"int4": 2.75, "e2m1": 5, "int8": 5, "e4m3": 10}
 
@@ -37,7 +39,7 @@ DECODING = Method(
         ((64, 128, 192), range(16, 257, 16), (BLOCK_DEPTH,)),
         reads_a_into_registers=lambda a: True,
         fragment_registers=lambda tile: 48,
-        cost=lambda rates: StepCost(cycles=60, latency=150),
+        cost=lambda rates: _STEP,
         staged_scales=_staged_scales,
         reads_only_k_major=True,
     ),

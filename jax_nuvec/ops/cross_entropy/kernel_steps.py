@@ -83,7 +83,7 @@ class KernelSteps(Steps):
             options = replace(options, tile=None, split_k=None)
         plan = choose_plan(problem, self.device, options.constraints)
         if accumulates and plan.may_overwrite:
-            plan = replace(plan, overwrites=len(operands) - 1)
+            plan = replace(plan, overwrites=(len(operands) - 1,))
         results = zip(shapes, problem.sinks, strict=True)
         likes = [jax.ShapeDtypeStruct(shape, JAX_DTYPES[x.matrix.dtype]) for shape, x in results]
         record = record_of_plan(problem, plan)

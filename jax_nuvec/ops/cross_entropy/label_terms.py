@@ -35,7 +35,7 @@ def correction_program(tokens: int, features: int, device: Device) -> Program:
     own = Component(members | {"tokens": tokens}, {"RUN": run, "RUNS": features // run})
     grid = Grid(ceil_div(tokens * features // run, _THREADS), _THREADS)
     launch = make_launch("passes/correct_labels.cu", "nuvec_correct_labels", device, grid, own)
-    return Program((launch,), overwrites=0)
+    return Program((launch,), overwrites=(0,))
 
 
 def run_correction(device: Device, operands: Sequence[jax.Array]) -> jax.Array:

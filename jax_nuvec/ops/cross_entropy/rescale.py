@@ -36,7 +36,7 @@ def rescale_program(head: Head, tokens: int, device: Device) -> Program:
     settings: Settings = {"Element": head.dtype, "SPAN": head.span, "RUNS": _RUNS}
     grid, own = Grid(tokens, threads), Component(members, settings)
     launch = make_launch("passes/rescale.cu", "nuvec_rescale", device, grid, own)
-    return Program((launch,), overwrites=0)
+    return Program((launch,), overwrites=(0,))
 
 
 def run_rescale(head: Head, device: Device, operands: Sequence[jax.Array]) -> jax.Array:

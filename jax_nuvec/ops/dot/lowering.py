@@ -206,13 +206,13 @@ class ProductLowering(Lowering[Product]):
         if not product.has_pair:
             sources = [None if order else x.source for x, order in zip(views, orders, strict=True)]
             plan, pitches = plan_for_padded(decision.plan, device, sources)
-            if plan.may_overwrite:
+            if plan.may_overwrite and len(product.outputs) == 1:
                 inputs = product.named(views).inputs
                 place = overwritten_input(product, folding, inputs, shapes[0])
                 plan = (
                     plan
                     if place is None
-                    else replace(plan, overwrites=2 + product.has_gate + place)
+                    else replace(plan, overwrites=(2 + product.has_gate + place,))
                 )
         else:
             plan, pitches = (

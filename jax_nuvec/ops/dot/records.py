@@ -43,8 +43,8 @@ def record_of_plan(problem: Problem, plan: Plan) -> Record:
         notes.append(f"{verb} {len(problem.quantized)} of its results")
     if plan.choice.ping_pong:
         notes.append("ping-pong")
-    if plan.overwrites is not None:
-        notes.append("accumulates in place")
+    if plan.overwrites:
+        notes.append("overwrites its inputs" if problem.a.scales else "accumulates in place")
     if problem.symmetry and BACKENDS[plan.choice.kernel].mirrors:
         notes.append(f"{problem.symmetry.value}: one triangle, mirrored")
     if plan.first_slab:

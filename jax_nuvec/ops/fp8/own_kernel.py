@@ -137,7 +137,7 @@ class OwnPlan(NamedTuple):
     ) -> list[jax.Array]:
         """`others` are the epilogue's inputs, and then any group sizes.
 
-        `copies` are the types of the buffers that it quantises into, and `codes` any stored weights.
+        `copies` are the types of the buffers that it quantises into. `codes` are stored weights.
         """
         problem, buffers = self.problem, list[jax.Array]()
         for values, scale in zip(factors[::2], factors[1::2], strict=True):

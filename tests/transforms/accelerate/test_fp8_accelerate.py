@@ -181,16 +181,26 @@ def test_a_recipe_takes_large_aligned_layers(allow_fall_back, x, w, is_taken):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize(("recipe", "kernel"), [("tensor", "wgmma"), ("block", "cublaslt")])
-def test_a_gate_is_fused_where_that_pays(recipe, kernel):
+@pytest.mark.parametrize("recipe", ["tensor", "block"])
+def test_a_gate_is_fused(recipe):
     def layer(x, gate, up):
         return jax.nn.silu(x @ gate) * (x @ up)
 
     records = nv.explain(nv.accelerate(layer, fp8=recipe))(*[like(1024, 1024, dtype=bf16)] * 3)
-    products = [x for x in records if x.k]
-    assert [x.kernel for x in products] == [kernel] * (1 if kernel == "wgmma" else 2)
-    assert ("logistic" in products[0].epilogue) == (kernel == "wgmma")
-    assert any("XLA applies the epilogue" in x for x in products[0].notes) == (kernel != "wgmma")
+    (product,) = (x for x in records if x.k)
+    assert (product.kernel, "logistic" in product.epilogue) == ("wgmma", True)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_block_scaled_weight_gradient_is_not_fused():
+    def accumulated(total, x, w):
+        return total + jax.grad(lambda w: jnp.square(x @ w).sum())(w)
+
+    records = nv.explain(nv.accelerate(accumulated, fp8="block"))(
+        *[like(1024, 1024, dtype=bf16)] * 3
+    )
+    assert (records[-1].kernel, records[-1].method) == ("cublaslt", "1x128")
+    assert any("XLA applies the epilogue" in x for x in records[-1].notes)
 
 
 @pytest.mark.parametrize("accelerated", [with_grad_inside, with_grad_outside])

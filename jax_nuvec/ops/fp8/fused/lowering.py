@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_nuvec.gemm.problem import Groups
+from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Groups
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot import absorption
@@ -18,6 +18,7 @@ from jax_nuvec.ops.fp8.fused.reference import FusedScaled, Operands, reference
 from jax_nuvec.ops.fp8.own_kernel import OwnPlan
 from jax_nuvec.ops.fp8.quantize.absorption import Absorption
 from jax_nuvec.ops.fp8.stacks import as_stacks
+from jax_nuvec.runtime import surroundings
 
 ON_A_MESH = "only bare FP8 products are divided over a mesh outside shard_map"
 
@@ -83,7 +84,7 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
             raise NoKernel(f"no FP8 kernel of ours runs it on the {self.device.name}")
         notes = (f"{groups.stride} ragged groups",) if groups else ()
         own, taken = self._quantizing(own)
-        count = len(self.ctx.avals_out)
+        own, count = self._in_place(own), len(self.ctx.avals_out)
 
         def run(*operands: jax.Array) -> list[jax.Array]:
             factors, inputs, sizes = stack(*operands[: len(types)])
@@ -113,3 +114,22 @@ class FusedLowering(Fp8Lowering[FusedScaled]):
             if own and own.microseconds < plain.microseconds + saved:
                 return own, taken
         return plain, Absorption([])
+
+    def _in_place(self, own: OwnPlan) -> OwnPlan:
+        """A backward pass writes its slopes over the pre-activations, where memory peaks."""
+        levels, problem = surroundings.levels_of(self.ctx), own.problem
+        # XLA would wrap the call in a fusion with a loop's slices, which need not keep an alias.
+        if not levels or surroundings.is_in_loop(levels) or not own.plan.may_overwrite:
+            return own
+        # Split-K's reduction and unaligned stores finish one output before they start the next.
+        if own.plan.splits > 1 or problem.result.alignment < TMA_ALIGNMENT:
+            return own
+        given = zip(problem.inputs, self.how.named(levels[0].eqn.invars).inputs, strict=True)
+        spent = [
+            x.buffer
+            for x, atom in given
+            if replace(x, buffer=problem.result.buffer) == problem.result
+            and atom.aval.shape == self.ctx.avals_out[0].shape
+            and surroundings.is_last_read(atom, levels)
+        ]
+        return own._replace(plan=replace(own.plan, overwrites=tuple(spent[: len(problem.outputs)])))

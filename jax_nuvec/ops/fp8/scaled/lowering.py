@@ -60,6 +60,8 @@ _WORKSPACE_BYTES = (32 << 20) + _WORKSPACE_ALIGNMENT
 _ALIGNED_SCALES = 4
 # A shorter product is mostly its launch, and cuBLASLt's kernel needs no compiling.
 _LEVEL_UP_TO_US = 10
+# Up to here memory is the limit, and cuBLASLt's plainest kernel reads it faster.
+_FEW_ROWS = 128
 _STACKS = Contraction((0, 1, 3), (0, 2, 3), (0, 1, 2))
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 
@@ -223,7 +225,9 @@ class ScaledLowering(Fp8Lowering[ScaledProduct]):
         suits_cublaslt = is_one_call and is_unpadded and not a.dtype == b.dtype == E5M2
         stored = own_kernel.codes_behind(self.operands[1:2], [b])
         suits_cublaslt &= not stored
-        has_faster_loop = self.how.fast_accumulate or not plan.granularities[0].spans_k
+        granularity = plan.granularities[0]
+        has_faster_loop = self.how.fast_accumulate or not granularity.spans_k
+        has_faster_loop |= granularity is Granularity.TENSOR and min(plan.m, plan.n) <= _FEW_ROWS
         # Under batch_invariant the choice must not depend on M.
         if (suits_cublaslt and has_faster_loop) or self.options.batch_invariant:
             return None
