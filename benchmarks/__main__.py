@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from benchmarks import pages, tables
+from benchmarks import pages, quantized, tables
 from benchmarks.arguments import parse
 from benchmarks.calibration import commands as calibration
 from benchmarks.case import TUNED, Case
@@ -143,6 +143,10 @@ def _transformers(arguments: argparse.Namespace) -> int:
     return _jobs(tables.TRANSFORMERS_SUITE, jobs, arguments)
 
 
+def _quantized(arguments: argparse.Namespace) -> int:
+    return _jobs(tables.QUANTIZED_SUITE, quantized.jobs(arguments.shrink), arguments)
+
+
 def _fp8_loss(arguments: argparse.Namespace) -> int:
     try:
         from benchmarks import fp8_loss
@@ -191,7 +195,7 @@ def main(words: Sequence[str]) -> int:
         steps = calibration.collect, calibration.compact, calibration.fit
         return {step.__name__: step for step in steps}[arguments.step](arguments)
     measuring = {"run": _run, "sweep": _sweep, "models": _models, "fp8-loss": _fp8_loss}
-    jobs = {"science": _science, "transformers": _transformers}
+    jobs = {"science": _science, "transformers": _transformers, "quantized": _quantized}
     return {**measuring, **jobs, "report": _report}[command](arguments)
 
 

@@ -177,6 +177,10 @@ def _transformers_parser() -> argparse.ArgumentParser:
     return _jobs_parser("transformers", subject)
 
 
+def _quantized_parser() -> argparse.ArgumentParser:
+    return _jobs_parser("quantized", "products with int4, int8, MXFP4 and FP8 weights")
+
+
 def _loss_parser() -> argparse.ArgumentParser:
     description = (
         "Trains a small transformer in bf16 and with each FP8 recipe. Compares the losses."
@@ -244,6 +248,7 @@ _OTHER_PARSERS = {
     "models": _models_parser,
     "science": _science_parser,
     "transformers": _transformers_parser,
+    "quantized": _quantized_parser,
     "fp8-loss": _loss_parser,
     "sweep": _sweep_parser,
     "calibrate": _calibrate_parser,

@@ -11,7 +11,7 @@ from rich.table import Table as RichTable
 from benchmarks.lines import Line, by_suite
 
 MODELS_SUITE, LOSS_SUITE = "models", "fp8-loss"
-SCIENCE_SUITE, TRANSFORMERS_SUITE = "science", "transformers"
+SCIENCE_SUITE, TRANSFORMERS_SUITE, QUANTIZED_SUITE = "science", "transformers", "quantized"
 _WAYS = {
     "xla-plain": "XLA",
     "ours": "accelerate",
@@ -28,7 +28,7 @@ _HEADLINE_CASES = [
 _HEADLINE_COLUMNS = "case", "TFLOP/s", "× JAX", "× cuBLAS", "error", "cuBLAS error"
 _TEXT_HEADINGS = (
     *("case", "plan", "method", "fastest", "constant", "constants"),
-    *("suite", "targets", "aim", "way"),
+    *("suite", "targets", "aim", "way", "weights"),
 )
 
 
@@ -240,6 +240,23 @@ def _transformer_row(line: Line, name: str) -> dict[str, str]:
     }
 
 
+def _quantized_rows(line: Line) -> Iterator[dict[str, str]]:
+    times = {name: x.get("ms") for name, x in line["contenders"].items()}
+    for name, own in line["contenders"].items():
+        if name.startswith("ours"):
+            ratios = {x: ms / own["ms"] for x, ms in times.items() if ms and "ms" in own}
+            yield {
+                "case": line["case"],
+                "weights": name.partition("-")[2] or "bf16",
+                "plan": _plans(own),
+                "µs": _microseconds(own),
+                "spread": _cell(own, "spread", "{:.0%}".format),
+                "× XLA's bf16": _cell(ratios, "xla-plain", "{:.2f}".format),
+                "× our bf16": _cell(ratios, "ours", "{:.2f}".format),
+                "results differ": _cell(own, "difference", "{:.1e}".format),
+            }
+
+
 def _loss_rows(line: Line) -> Iterator[dict[str, str]]:
     headings = {"first": "first step", "last": "last tenth", "held_out": "held out"}
     for name, findings in line["contenders"].items():
@@ -275,6 +292,8 @@ def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
             yield _models_table(own)
         elif suite == LOSS_SUITE:
             yield Table(suite, [row for line in own for row in _loss_rows(line)], [])
+        elif suite == QUANTIZED_SUITE:
+            yield Table(suite, [row for line in own for row in _quantized_rows(line)], [])
         elif suite == SCIENCE_SUITE:
             yield Table(suite, list(map(_science_row, own)), [])
         elif suite == TRANSFORMERS_SUITE:
