@@ -24,7 +24,7 @@ def require_version(version: Any) -> None:
 
 
 class Format(NamedTuple):
-    """It holds no size of an axis, so that `scan`, `vmap` and `shard_map` may slice the arrays."""
+    """`scan`, `vmap` and `shard_map` may slice the arrays, along any axis that is not padded."""
 
     packing: Packing
     padding: tuple[int, int]
@@ -38,6 +38,8 @@ class Format(NamedTuple):
     """Whether int4 codes were given as uint4."""
     has_order: bool = False
     version: int = VERSION
+    uncut: tuple[int | None, int | None] = None, None
+    """K and N if they are padded, since every slice of such an axis would drop the padding."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -62,7 +64,8 @@ class Format(NamedTuple):
         try:
             packing, (of_k, of_n) = Packing(**fields["packing"]), fields["padding"]
             parts = {"packing": packing, "padding": (of_k, of_n), "dtype": DTYPES[fields["dtype"]]}
-            format = cls(**fields | parts)
+            whole_k, whole_n = fields.setdefault("uncut", (None, None))
+            format = cls(**fields | parts | {"uncut": (whole_k, whole_n)})
             is_known = format._is_known() and fields.keys() == set(cls._fields)
         except (KeyError, TypeError, ValueError):
             is_known = False
@@ -87,14 +90,15 @@ class Format(NamedTuple):
         found = [(getattr(x, "dtype", None), tuple(getattr(x, "shape", ()))) for x in leaves]
         if len(found[0][1]) >= 2:
             (*leading, blocks, width), packing = found[0][1], self.packing
-            n = width // (packing.column_bytes * COLUMN_GRANULE) * COLUMN_GRANULE
+            n = width // packing.column_bytes
             shape = *leading, blocks * BLOCK_DEPTH - self.padding[0], n - self.padding[1]
             of_groups = *leading, blocks * packing.groups, n
             wanted = [("uint8", (*leading, blocks, n * packing.column_bytes))]
             wanted += [(f"uint{8 * SCALE_BYTES[packing.scale_dtype]}", of_groups)]
             wanted += [("uint8", of_groups)] * packing.has_zero_points
             wanted += [("int32", (*shape[:-1], 1))] * self.has_order
-            if found == wanted and min(shape) >= 0:
+            is_whole = all(x in (None, y) for x, y in zip(self.uncut, shape[-2:], strict=True))
+            if found == wanted and is_whole and min(shape) >= 0:
                 return shape
         listed = ", ".join(
             f"{name} is {type(x).__name__ if dtype is None else f'{dtype}{list(shape)}'}"
@@ -103,5 +107,6 @@ class Format(NamedTuple):
         raise ValueError(
             f"a QuantizedWeight's leaves do not fit its format, {self.packing}: {listed}. They must"
             f" keep their dtypes, and may be cut only along leading axes, along K at multiples of"
-            f" {BLOCK_DEPTH}, or along N at multiples of {COLUMN_GRANULE}."
+            f" {BLOCK_DEPTH}, or along N, and never along a padded axis. K is padded to a"
+            f" multiple of {BLOCK_DEPTH}, and N to one of {COLUMN_GRANULE}."
         )

@@ -94,6 +94,7 @@ def store(
     packing = Packing(kind, size, SCALE_NAMES[scales.dtype], zero_points is not None)
     padding = -k % BLOCK_DEPTH, -n % COLUMN_GRANULE
     format = Format(packing, padding, dtype, tile.rows is None, tile.columns, is_unsigned)
+    format = format._replace(uncut=(k if padding[0] else None, n if padding[1] else None))
     rest = () if zero_points is None else (zero_points,)
     pack = functools.partial(_stored, format, tile)
     return Parts(format, sharded_like_first(pack, codes, scales, *rest))
