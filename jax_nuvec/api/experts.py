@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from jax_nuvec.api.arguments import as_array, in_int32, require_function
 from jax_nuvec.api.eager.caching import cached
 from jax_nuvec.api.fp8_arguments import recipe_for
-from jax_nuvec.api.quantized.calls import takes_quantized
+from jax_nuvec.api.quantized.calls import as_floats, takes_quantized
+from jax_nuvec.api.quantized.weight import QuantizedWeight
 from jax_nuvec.api.widening import trace_widely
 from jax_nuvec.epilogue.evaluation import vary_like, widened
 from jax_nuvec.epilogue.replay import replay, replicated
@@ -25,7 +26,7 @@ from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.experts.in_fp8 import Fp8Layer
 from jax_nuvec.ops.experts.layer import Layer, Operands
 from jax_nuvec.ops.experts.primitive import apply_experts
-from jax_nuvec.ops.sharding.tokens import by_tokens
+from jax_nuvec.ops.sharding.tokens import by_products, by_tokens, may_be_sharded
 
 _NAME = "experts"
 _BIASES = "b_gate", "b_up", "b_down"
@@ -88,10 +89,21 @@ def _traced_on_a_row(hidden: Callable[..., Any], arrays: Mapping[str, jax.Array]
     return traced
 
 
+def _quantized(named: Mapping[str, Any]) -> dict[str, QuantizedWeight]:
+    return {name: w for name, w in named.items() if isinstance(w, QuantizedWeight)}
+
+
+def _weights_stay(x: jax.Array, indices: jax.Array, stored: Sequence[jax.Array]) -> bool:
+    """If the experts' rows are fewer bytes to move, as they are in decoding."""
+    rows, weights = indices.size * x.shape[-1] * x.itemsize, sum(y.nbytes for y in stored)
+    return isinstance(rows, int) and rows < weights and may_be_sharded(stored)
+
+
 def _on_device(
     layer: Layer, of_tokens: Sequence[jax.Array], shared: Mapping[str, Any], notes: Sequence[str]
 ) -> jax.Array:
     x, indices, weights = vary_like(of_tokens, *jax.tree.leaves(shared))
+    shared = {**shared, **{name: as_floats(w, x) for name, w in _quantized(shared).items()}}
     count, (experts, _, width) = math.prod(x.shape[:-1]), shared["w_up"].shape
     if isinstance(indices.size, int) and indices.size > LARGEST_NARROW_INDEX:
         raise ValueError(
@@ -117,7 +129,7 @@ def _on_device(
 
 
 @cached()
-@takes_quantized("x", "w_gate", "w_up", "w_down")
+@takes_quantized("x", "w_gate", "w_up", "w_down", dequantizes=False)
 def experts(
     x: ArrayLike,
     w_gate: ArrayLike | None,
@@ -149,6 +161,8 @@ def experts(
       fp8: a recipe of `fp8.matmul`, for every product, forward and backward.
     """
     named = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    quantized = _quantized(named)
+    named |= {name: as_floats(w, as_array(_NAME, "x", x)) for name, w in quantized.items()}
     arrays = _arrays(named | {"indices": indices, "weights": weights}, biases)
     _check_shapes(arrays)
     require_function(_NAME, *(("activation", activation) if glu is None else ("glu", glu)))
@@ -171,4 +185,6 @@ def experts(
     how = traced.jaxpr, precision, current_options()
     layer = Layer(*how) if fp8 is None else Fp8Layer(*how, recipe_for(_NAME, fp8, factors, dtype))
     run = functools.partial(_on_device, layer)
-    return by_tokens(run, of_tokens, {**arrays, "constants": list(traced.consts)})
+    shared = {**arrays, **quantized, "constants": list(traced.consts)}
+    stays = _weights_stay(of_tokens[0], of_tokens[1], jax.tree.leaves(quantized))
+    return (by_products if stays else by_tokens)(run, of_tokens, shared)

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_nuvec.api.arguments import as_array
 from jax_nuvec.api.quantized.act_order import gated_in_two, in_stored_order, reorders_x
@@ -33,10 +34,19 @@ def _unwrapped(value: Any) -> Any:
     return held if isinstance(held, QuantizedWeight) else value
 
 
+def _dtype_beside(w: QuantizedWeight, x: jax.Array) -> np.dtype:
+    return x.dtype if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 else w.dtype
+
+
+def as_floats(w: QuantizedWeight, x: jax.Array) -> jax.Array:
+    """For a product with `x`."""
+    return w.dequantize(_dtype_beside(w, x))
+
+
 def takes_quantized(
-    rows: str, *weights: str
+    rows: str, *weights: str, dequantizes: bool = True
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """The names are those of the function's arguments."""
+    """The names are those of the function's arguments. Without `dequantizes`, it does so itself."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         signature = inspect.signature(function)
@@ -57,12 +67,11 @@ def takes_quantized(
                 own = signature.bind(*args, **kwargs)
                 own.arguments[rows] = x
                 for name, w in quantized.items():
-                    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-                    dtype = x.dtype if is_float else w.dtype
                     if len(weights) == 1 and reorders_x(w, x):
-                        own.arguments |= {rows: in_stored_order(x, w), name: w._as_stored(dtype)}
+                        stored = w._as_stored(_dtype_beside(w, x))
+                        own.arguments |= {rows: in_stored_order(x, w), name: stored}
                     else:
-                        own.arguments[name] = w.dequantize(dtype)
+                        own.arguments[name] = as_floats(w, x) if dequantizes else w
                 return function(*own.args, **own.kwargs)
 
             if len(weights) == 2 and any(reorders_x(w, x) for w in quantized.values()):

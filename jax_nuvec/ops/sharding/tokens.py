@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from jax_nuvec.epilogue.evaluation import vary_like
+from jax_nuvec.ops.sharding.automatic_axes import differentiably_on_whole_sums
 from jax_nuvec.ops.sharding.sharded_call import ShardedCall, mapped_axes
 
 OnDevice = Callable[..., jax.Array]
@@ -27,6 +28,29 @@ def _dividing(mesh: AbstractMesh, count: Any) -> tuple[Any, ...]:
         if isinstance(count, int) and count % math.prod(mesh.shape[x] for x in (*axes, axis)) == 0:
             axes += (axis,)
     return axes
+
+
+def may_be_sharded(arrays: Sequence[jax.Array]) -> bool:
+    """Over a mesh on which XLA can divide each product, as it cannot inside a `shard_map`."""
+    mesh = _mesh_of(arrays)
+    if mesh.manual_axes or mesh.size <= 1:
+        return False
+    if mesh.explicit_axes:
+        named = jax.tree.leaves([jax.typeof(x).sharding.spec.partitions for x in arrays])
+        return any(mesh.shape[axis] > 1 for axis in named)
+    return True
+
+
+def by_products(
+    run: OnDevice, of_tokens: Sequence[jax.Array], shared: Mapping[str, Any]
+) -> jax.Array:
+    """As `by_tokens`, but weights stay where they are, and each product is divided by itself."""
+    leaves, structure = jax.tree.flatten((of_tokens, shared))
+
+    def on_mesh(*leaves: jax.Array) -> jax.Array:
+        return run(*jax.tree.unflatten(structure, leaves), ["the tokens go to the weights' shards"])
+
+    return differentiably_on_whole_sums(on_mesh, jax.typeof(of_tokens[0]), *leaves)
 
 
 def by_tokens(

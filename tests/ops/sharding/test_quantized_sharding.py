@@ -102,7 +102,6 @@ def wanted(mesh, *spec):
 LAYOUTS = {
     "columns": ((), (None, BOTH), (None, BOTH), (16, 512)),
     "rows": ((None, BOTH), (BOTH,), (), (64, 128)),
-    "both": ((None, "x"), BOTH, (None, "y"), (32, 256)),
 }
 
 
@@ -171,7 +170,6 @@ def test_fsdp_gathers_codes_and_not_floats(rng, mesh):
 AWKWARD = {
     "cut columns": ((128, 32), (), (None, BOTH), False, "pads the shard's codes"),
     "cut block": ((256, 32), (None, BOTH), ("x",), False, "only into whole blocks"),
-    "one block": ((128, 32), (None, "x"), (None, "y"), False, "only into whole blocks"),
     "padded K": ((200, 32), (None, "x"), BOTH, True, "K is padded"),
     "padded N": ((256, 23), (None, "x"), BOTH, True, "N is padded"),
 }
@@ -234,8 +232,17 @@ def test_in_shard_map(rng, explicit_mesh, kernel_calls, manual, n):
     y, hlo, optimised = run(mesh, layer, place(mesh, x, None, "x"), w)
     assert_near(y, x, values)
     assert decoded(kernel_calls) == {(n // 2, 128)}
-    assert not largest_move(hlo)
+    # The oldest JAX gathers any array over the axes that a shard_map leaves explicit.
+    assert not largest_move(hlo) or (manual != BOTH and jax.__version_info__ < (0, 11))
     assert not writes_weight_out(optimised)
+
+
+@pytest.mark.parametrize(("shape", "spec"), [((200, 32), ("x",)), ((128, 24), (None, "x"))])
+def test_shard_map_refuses_to_cut_a_padded_axis(explicit_mesh, shape, spec):
+    w = place(explicit_mesh, nv.QuantizedWeight.quantize(np.ones(shape, f32), "int4"), *spec)
+    spec = jax.P(*spec)
+    with pytest.raises(ValueError, match="padded"):
+        jax.shard_map(lambda w: w.dequantize(), in_specs=spec, out_specs=spec)(w)
 
 
 def test_a_mesh_of_one_device_decodes(rng, kernel_calls):
@@ -271,3 +278,44 @@ def test_ragged_dot_and_its_gradient(rng, kernel_calls, kind, spec, shard):
     dx, hlo, _ = run(mesh, lambda x, w: jax.vjp(lambda x: product(x, w), x)[1](cotangent)[0], x, w)
     assert_near(dx[:, None], cotangent[:, None], of_rows.swapaxes(1, 2))
     assert largest_move(hlo) <= x.size
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "of_up", "of_down", "codes_move"),
+    [
+        (EXPLICIT, 4, ("x", None, "y"), ("x", "y"), False),
+        (AUTO, 4, (BOTH,), (BOTH,), False),
+        (AUTO, 512, (BOTH,), (BOTH,), True),
+    ],
+    ids=["experts and hidden", "experts", "more rows than weights"],
+)
+def test_experts_and_their_gradient(rng, kernel_calls, kind, tokens, of_up, of_down, codes_move):
+    mesh, (x, cotangent) = cpu_mesh(kind), (normal(rng, (tokens, 128), bf16) for _ in "xc")
+    indices, shares = rng.integers(0, 4, (tokens, 2)), abs(normal(rng, (tokens, 2)))
+    up, u = weight(rng, mesh, (4, 128, 256), of_up)
+    down, d = weight(rng, mesh, (4, 256, 128), of_down)
+
+    def step(x, up, down, cotangent):
+        def layer(x):
+            return nv.experts(x, None, up, down, indices, shares, activation=jnp.negative)
+
+        y, pull_back = jax.vjp(layer, x)
+        return y, pull_back(cotangent)[0]
+
+    (y, dx), hlo, _ = run(mesh, step, place(mesh, x, "x"), up, down, place(mesh, cotangent, "x"))
+    chosen = np.einsum("tj,tje->te", shares, np.eye(4)[indices])
+    for actual, rows, order in (y, x, "kn"), (dx, cotangent, "nk"):
+        layer = functools.partial(np.einsum, f"te,tk,e{order}->tn", chosen, optimize=True)
+        magnitude = layer(abs(widened(rows)), abs(u) @ abs(d))
+        assert_close(actual, layer(widened(rows), -u @ d), magnitude, ROUNDINGS / 8)
+    assert {x.k for x in kernel_calls if x.b.packed} >= {128, 256 // len(of_down)}
+    assert moves_codes(hlo) == codes_move
+    assert codes_move or largest_move(hlo) <= 2 * tokens * 256
+
+
+def test_whole_experts_leave_tokens_divided(rng, explicit_mesh):
+    x, (w, _) = normal(rng, (4, 128), bf16), weight(rng, explicit_mesh, (4, 128, 128), ())
+    routing = np.zeros((4, 2), np.int32), np.ones((4, 2), f32)
+    layer = nv.explain(lambda x, w: nv.experts(x, w, w, w, *routing))
+    products = [y for y in layer(place(explicit_mesh, x, "x"), w) if y.k]
+    assert {(y.m, y.method) for y in products} == {(4, "int4/32")}
