@@ -50,5 +50,5 @@ $(VENV)/bin/pip:
 
 # An editable install reads Python and kernel sources from the checkout, and the launcher from $(VENV).
 $(installed): pyproject.toml CMakeLists.txt ffi $(wildcard ffi/*) | $(VENV)/bin/pip
-	$(python) -m pip install --editable ".[test,lint$(if $(EXTRA),$(comma)$(EXTRA))]" $(PINS)
+	$(python) -m pip install --editable ".[test,lint,examples$(if $(EXTRA),$(comma)$(EXTRA))]" $(PINS)
 	touch $@
