@@ -99,5 +99,5 @@ def jobs(shrink: int) -> list[Job]:
         *(_product(m, *shrunk(n, k)) for m, n, k in _PRODUCTS),
         groups((32, 128, 5760, 2880), "mxfp4", 0),
         groups((8, 32768, 4096, 4096), "fp8", _IMBALANCE),
-        _decode(layers.Sizes(*shrunk(4096, 14336), length=16)),
+        _decode(layers.Sizes(4096, 14336, 16).shrunk(shrink)._replace(length=16)),
     ]
