@@ -152,8 +152,12 @@ def _quantized(array, value):
 
 def _dequantized(matrix, operands):
     packing, first = matrix.packed
-    stored = operands[matrix.buffer], *operands[first : first + 1 + packing.has_zero_points]
-    return layout.dequantized(packing, *stored)[..., : matrix.columns, : matrix.rows].mT
+    codes, others = operands[matrix.buffer], operands[first : first + 1 + packing.has_zero_points]
+    if matrix.needs_decoding:
+        values = layout.dequantized(packing, codes, *others)
+    else:
+        values = layout.code_values(layout.unpack_codes(codes, packing.codes), packing.codes)
+    return values[..., : matrix.columns, : matrix.rows].mT
 
 
 def run_dequantize(how, device, stored, like):

@@ -17,8 +17,9 @@ from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.epilogue.translation import Translation
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
+from jax_nuvec.gemm.packing import Packing
 from jax_nuvec.gemm.planner import choose_plan
-from jax_nuvec.gemm.problem import Accuracy
+from jax_nuvec.gemm.problem import Accuracy, Packed
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.cross_entropy.folding import FoldingHead
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for
@@ -265,3 +266,22 @@ def test_a_gate_with_gathered_rows(axis, layout, shared):
     bare = with_groups(make_problem("bf16", *CUBE, layout, batch=(4,), shared=shared), axis)
     gathering = replace(bare, gate=bare.b, groups=bare.groups._replace(gathers=True))
     assert_compiles_cleanly(choose_plan(with_outputs(gathering, "sum", "x0"), H100), H100)
+
+
+@pytest.mark.parametrize(
+    ("packing", "m", "target", "kernel"),
+    [
+        (Packing("int4", 128, "bf16", False), 16, "sm_80", "skinny"),
+        (Packing("e2m1", 32, "e8m0", False), 4, "sm_90", "skinny"),
+        (Packing("int8", 64, "f16", True), 32, "sm_86", "skinny"),
+        (Packing("int4", 32, "f16", True), 128, "sm_90", "wgmma"),
+        (Packing("int4", 128, "bf16", False), 4096, "sm_90", "wgmma"),
+    ],
+    ids=str,
+)
+def test_a_quantised_weight(packing, m, target, kernel):
+    bare = make_problem("bf16", m, 14336, 4096, "nt")
+    b = replace(bare.b, packed=Packed(packing))
+    plan = choose_plan(replace(bare, b=b, gate=b if m < 32 else None).numbered(), TARGETS[target])
+    assert plan.choice.kernel == kernel
+    assert_compiles_cleanly(plan, TARGETS[target])

@@ -15,6 +15,7 @@ import numpy as np
 from jax_nuvec.api.arguments import as_array
 from jax_nuvec.api.quantized.act_order import gated_in_two, in_stored_order, reorders_x
 from jax_nuvec.api.quantized.weight import QuantizedWeight
+from jax_nuvec.ops.fp8 import stored as stored_fp8
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,7 +41,15 @@ def _dtype_beside(w: QuantizedWeight, x: jax.Array) -> np.dtype:
 
 def as_floats(w: QuantizedWeight, x: jax.Array) -> jax.Array:
     """For a product with `x`."""
-    return w.dequantize(_dtype_beside(w, x))
+    floats, format = w.dequantize(_dtype_beside(w, x)), w.format
+    if format.packing == stored_fp8.PACKING:
+        # A shard whose N is not whole blocks may start inside one, so it keeps each column's scale.
+        columns = format.columns_per_scale
+        columns = 1 if columns and w.shape[-1] % columns else columns
+        codes, scales = w.stored
+        how = format.padding, format.spans_k, columns
+        stored_fp8.remember(floats, stored_fp8.StoredWeight(codes, scales, *how))
+    return floats
 
 
 def takes_quantized(
@@ -63,6 +72,7 @@ def takes_quantized(
             x = as_array(function.__name__, rows, given[rows])
             quantized = {y: given[y] for y in weights if isinstance(given[y], QuantizedWeight)}
 
+            @stored_fp8.remembering()
             def run(x: jax.Array, quantized: dict[str, QuantizedWeight]) -> Result:
                 own = signature.bind(*args, **kwargs)
                 own.arguments[rows] = x

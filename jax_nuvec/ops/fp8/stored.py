@@ -68,20 +68,25 @@ class StoredWeight:
         return values, lax.bitcast_convert_type(scales, jnp.float32).mT
 
 
-_known: ContextVar[Sequence[tuple[jax.Array, StoredWeight]]] = ContextVar("stored", default=())
+_known: ContextVar[list[tuple[jax.Array, StoredWeight]]] = ContextVar("stored")
 
 
 @contextlib.contextmanager
-def standing_for(weights: Sequence[tuple[jax.Array, StoredWeight]]) -> Iterator[None]:
-    token = _known.set(weights)
+def remembering() -> Iterator[None]:
+    """Around one call of a public function."""
+    token = _known.set([])
     try:
         yield
     finally:
         _known.reset(token)
 
 
+def remember(dequantized: jax.Array, stored: StoredWeight) -> None:
+    _known.get([]).append((dequantized, stored))
+
+
 def stored_as(w: jax.Array | None) -> StoredWeight | None:
-    return next((stored for array, stored in _known.get() if array is w), None)
+    return next((stored for array, stored in _known.get([]) if array is w), None)
 
 
 def copies_of(
