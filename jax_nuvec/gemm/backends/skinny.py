@@ -23,6 +23,7 @@ from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 NAME = "skinny"
 
 _HEIGHTS, _WIDTHS, _WARPS = (8, 16, 32), (16, 32, 64), (4, 8, 16)
+_WARPS_PER_SM = 4, 8, 12, 16
 _MOST_ACCUMULATORS, _ADDRESSING_REGISTERS = 64, 56
 _FEWEST_STAGES, _MOST_STAGES = 2, 4
 _SCHEDULERS = 4
@@ -119,10 +120,8 @@ def _choices(
     if not problem.b.packed:
         return
     heights = useful_sizes(_HEIGHTS, problem.m)
-    # Only groups may be smaller than the tallest tile.
-    heights = heights if problem.groups else heights[-1:]
     for m, n, warps in itertools.product(heights, useful_sizes(_WIDTHS, problem.n), _WARPS):
-        for resident in (x // warps for x in (8, 12, 16) if x % warps == 0):
+        for resident in (x // warps for x in _WARPS_PER_SM if x % warps == 0):
             yield Choice(NAME, method, Tile(m, n, BLOCK_DEPTH), k_lanes=warps, resident=resident)
 
 
