@@ -99,7 +99,7 @@ def draw_gptq(rng, shape, bits=4, size=32, *, act_order=True, offset=1):
     g_idx = np.broadcast_to(np.arange(shape[-2], dtype=np.int32) // size, shape[:-1])
     g_idx = rng.permuted(g_idx, axis=-1) if act_order else g_idx
     codes, zeros, scales, values = draw_affine(rng, bits, shape, g_idx)
-    qzeros = in_words((zeros - offset) % 2**bits, bits)
+    qzeros = in_words(zeros - offset, bits)  # A field of -1 borrows, as in GPTQModel's files.
     return (in_words(codes.mT, bits).mT, scales, qzeros, g_idx), values
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nuvec.api.arguments import (
+    PackedWeight,
     Sharding,
     as_array,
     describe,
@@ -105,6 +106,9 @@ def einsum(
 ) -> jax.Array:
     """`jax.numpy.einsum`, except that f32 is true f32 unless `precision` asks for TF32."""
     refuse_order("jax.numpy.einsum", reduction_order)
+    for x in (subscripts, *operands):
+        if isinstance(x, PackedWeight):
+            raise x.refusal("einsum", "an operand")
     if isinstance(subscripts, str) and len(operands) == 2 and out is None:
         # One product can write its axes in any order, where jnp.einsum would transpose them after.
         a, b = (as_array("einsum", "each operand", x) for x in operands)

@@ -59,6 +59,7 @@ def from_shapes(values, scales, zeros=None, dtypes=("int8", f32), **keywords):
     [
         ((256, 8), (4, 8), (64, 1)),
         ((300, 8), (1, 8), (None, 1)),
+        ((576, 8), (5, 8), (128, 1)),
         ((3, 300, 8), (), (None, None)),
         ((3, 256, 8), (1, 2, 8), (128, 1)),
         ((256, 100), (2, 1), (128, 128)),
@@ -77,6 +78,9 @@ def test_what_shares_a_scale_follows_from_the_shapes(values, scales, tile):
     [
         (((192, 8), (2, 8)), {}, "group_size=96 or group_size=128"),
         (((200, 8), (2, 8)), {}, "last may be short"),
+        (((131, 8), (2, 8)), {}, "last may be short"),
+        (((256, 8), (256, 8)), {}, "scale for each row.*from_gptq"),
+        (((256, 8), (256, 8)), {"group_size": 32}, "scale for each row.*from_gptq"),
         (((256, 192), (2, 2)), {}, "may span 96"),
         (((256, 8), (16, 8)), {}, "Accepted are one group"),
         (((256, 8), (2, 8)), {"group_size": 64}, "makes 4 groups of 64"),
@@ -139,6 +143,16 @@ def test_gptq_words_as_autogptq_lays_them_out():
     qweight, scales = np.full((4, 8), 0xFEDC3210, np.uint32).view(np.int32), np.ones((1, 8), f16)
     w = QuantizedWeight.from_gptq(qweight, scales, np.int32([[0x77777777]]))
     assert_decodes_to(w, np.tile([-8, -7, -6, -5, 4, 5, 6, 7], (8, 4)).T)
+
+
+@pytest.mark.parametrize(
+    ("bits", "word", "zeros"), [(4, 0x7777776F, [0] + [8] * 7), (8, 0x7F7EFEFF, [0, 0, 128, 128])]
+)
+def test_a_gptq_zero_point_of_0_has_borrowed_from_the_next(bits, word, zeros):
+    """GPTQModel saves 0x88888880 less 0x11111111."""
+    qweight, scales = np.zeros((bits, len(zeros)), np.int32), np.ones((1, len(zeros)), f16)
+    w = QuantizedWeight.from_gptq(qweight, scales, np.int32([[word]]))
+    assert_decodes_to(w, -np.tile(zeros, (32, 1)))
 
 
 def test_g_idx_with_unequal_groups_raises_or_if_traced_gives_nan(rng):

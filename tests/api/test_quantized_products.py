@@ -110,6 +110,13 @@ def test_act_order(rng, name):
     assert_right(name, x, *drawn(functools.partial(draw_act_order, rng), name, 136, 32))
 
 
+@pytest.mark.usefixtures("real_cpu")
+@pytest.mark.parametrize("name", ["matmul", "gated_linear"])
+def test_act_order_sums_in_f32_through_lax(rng, name):
+    x = normal(rng, (5, 1024), bf16)
+    assert_right(name, x, *drawn(functools.partial(draw_act_order, rng), name, 1024, 32))
+
+
 def abstract(*shape):
     return jax.eval_shape(lambda w: QuantizedWeight.quantize(w, "int4"), like(*shape, dtype=bf16))
 
@@ -154,6 +161,8 @@ def test_eager_calls_are_cached_and_read_each_weight(rng):
     [
         lambda x, w: nv.dot_general(x, w, (((1,), (0,)), ((), ()))),
         lambda x, w: nv.einsum("mk,kn->mn", x, w),
+        lambda x, w: nv.einsum("mk,kn,nl->ml", x, w, x),
+        lambda x, w: nv.einsum(x, [0, 1], w, [1, 2]),
         nv.gemm,
         nv.fp8.matmul,
         lambda x, w: nv.linear_cross_entropy(x, w, jnp.arange(32)),

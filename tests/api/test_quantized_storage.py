@@ -67,6 +67,11 @@ def test_orbax_restores_it_but_not_as_another_format(w, tmp_path):
             )
 
 
+def test_np_save_of_the_whole_weight_names_to_arrays(w, tmp_path):
+    with pytest.raises(TypeError, match="to_arrays"):
+        np.save(tmp_path / "w.npy", w)
+
+
 def test_key_paths_name_the_version(w):
     keys = [path[0].key for path, _ in jax.tree.leaves_with_path(w)]
     assert keys == ["v1_codes_int4", "v1_scales_f16", "v1_zero_points", "v1_order"]

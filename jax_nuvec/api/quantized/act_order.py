@@ -24,7 +24,8 @@ def in_stored_order(x: jax.Array, w: QuantizedWeight) -> jax.Array:
     def take(x: jax.Array, order: jax.Array) -> jax.Array:
         return x.at[..., order[:, 0]].get(mode="fill", unique_indices=True)
 
-    return sharded_like_first(take, x, w.order)
+    # On a CPU, XLA would fold the gather's transpose into the product, and then sum in bf16.
+    return jax.lax.optimization_barrier(sharded_like_first(take, x, w.order))
 
 
 def gated_in_two(x: jax.Array, arguments: Mapping[str, Any], dtype: np.dtype) -> Any:

@@ -108,8 +108,9 @@ def from_gptq(
         )
         raise _misfit(function, accepted, qweight=qweight, scales=scales, qzeros=qzeros)
     codes, order = _fields(qweight.mT, bits).mT, None
-    # The subtraction wrapped around, so the largest field stands for a zero point of 0.
-    zeros = _fields(qzeros, bits) + _GPTQ_OFFSETS[checkpoint_format] & 2**bits - 1
+    # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from the next field.
+    ones = np.uint32(0xFFFFFFFF // (2**bits - 1))
+    zeros = _fields(qzeros + ones * np.uint32(_GPTQ_OFFSETS[checkpoint_format]), bits)
     if g_idx is None:
         rows = rows_per_scale(function, codes.shape[-2], scales.shape[-2], group_size)
     else:

@@ -41,7 +41,13 @@ def checked_group_size(function: str, size: Any) -> int:
 
 
 def rows_per_scale(function: str, k: int, groups: int, group_size: Any) -> int | None:
-    """Infers it only from equal groups that no power of two with a short last group explains."""
+    """Infers it only where the shapes have one reading."""
+    if groups == k > 1:
+        raise ValueError(
+            f"{function}: a scale for each row is not accepted, only one for each group of 32, 64,"
+            " 128 or another multiple of 32. An act-order weight comes from from_gptq with its"
+            " g_idx, or from from_arrays."
+        )
     if group_size is not None:
         size = checked_group_size(function, group_size)
         if count(k, size) != groups:
@@ -57,6 +63,9 @@ def rows_per_scale(function: str, k: int, groups: int, group_size: Any) -> int |
     fitting = sorted({*equal, *(x for x in powers if count(k, x) == groups)})
     if equal and fitting == equal:
         return equal[0]
+    accepted = [x for x in range(SMALLEST_GROUP, k, SMALLEST_GROUP) if count(k, x) == groups]
+    if len(accepted) == 1 and fitting == accepted and k % groups:
+        return accepted[0]  # With a short last group, since no equal groups give this shape.
     if fitting:
         raise ValueError(
             f"{function}: {groups} groups in K = {k} do not tell their size, since the last may be"

@@ -216,7 +216,8 @@ class QuantizedWeight(PackedWeight):
         raise self.refusal("w @ x", "w")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise self.refusal("asarray", "its argument")
+        refusal = self.refusal("asarray", "its argument")
+        raise TypeError(f"{refusal} To save it, use np.savez(file, **w.to_arrays()).")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The format goes as text, so that its version is read before anything else."""
