@@ -60,6 +60,9 @@ def from_shapes(values, scales, zeros=None, dtypes=("int8", f32), **keywords):
         ((256, 8), (4, 8), (64, 1)),
         ((300, 8), (1, 8), (None, 1)),
         ((576, 8), (5, 8), (128, 1)),
+        ((192, 8), (2, 8), (128, 1)),
+        ((200, 8), (4, 8), (64, 1)),
+        ((256, 192), (2, 2), (128, 128)),
         ((3, 300, 8), (), (None, None)),
         ((3, 256, 8), (1, 2, 8), (128, 1)),
         ((256, 100), (2, 1), (128, 128)),
@@ -76,12 +79,9 @@ def test_what_shares_a_scale_follows_from_the_shapes(values, scales, tile):
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
-        (((192, 8), (2, 8)), {}, "group_size=96 or group_size=128"),
-        (((200, 8), (2, 8)), {}, "last may be short"),
-        (((131, 8), (2, 8)), {}, "last may be short"),
+        (((300, 8), (2, 8)), {}, "needs equal groups, or group_size"),
         (((256, 8), (256, 8)), {}, "scale for each row.*from_gptq"),
         (((256, 8), (256, 8)), {"group_size": 32}, "scale for each row.*from_gptq"),
-        (((256, 192), (2, 2)), {}, "may span 96"),
         (((256, 8), (16, 8)), {}, "Accepted are one group"),
         (((256, 8), (2, 8)), {"group_size": 64}, "makes 4 groups of 64"),
         (((256, 8), (16, 8)), {"group_size": 16}, "32, 64, 128"),

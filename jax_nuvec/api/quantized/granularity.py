@@ -41,7 +41,7 @@ def checked_group_size(function: str, size: Any) -> int:
 
 
 def rows_per_scale(function: str, k: int, groups: int, group_size: Any) -> int | None:
-    """Infers it only where the shapes have one reading."""
+    """At most one of the usual sizes gives several groups their count, with any short last one."""
     if groups == k > 1:
         raise ValueError(
             f"{function}: a scale for each row is not accepted, only one for each group of 32, 64,"
@@ -58,22 +58,14 @@ def rows_per_scale(function: str, k: int, groups: int, group_size: Any) -> int |
         return size
     if groups == 1:
         return None
-    equal = [k // groups] if k and groups and k % (groups * SMALLEST_GROUP) == 0 else []
-    powers = (SMALLEST_GROUP << i for i in range(k.bit_length() + 1))
-    fitting = sorted({*equal, *(x for x in powers if count(k, x) == groups)})
-    if equal and fitting == equal:
-        return equal[0]
-    accepted = [x for x in range(SMALLEST_GROUP, k, SMALLEST_GROUP) if count(k, x) == groups]
-    if len(accepted) == 1 and fitting == accepted and k % groups:
-        return accepted[0]  # With a short last group, since no equal groups give this shape.
-    if fitting:
-        raise ValueError(
-            f"{function}: {groups} groups in K = {k} do not tell their size, since the last may be"
-            f" short. Pass {' or '.join(f'group_size={x}' for x in fitting)}, if that is it."
-        )
+    for size in GROUP_SIZES:
+        if count(k, size) == groups:
+            return size
+    if k and groups and k % (groups * SMALLEST_GROUP) == 0:
+        return k // groups
     raise ValueError(
         f"{function}: the scales have {groups} groups for K = {k}. Accepted are one group, and"
-        " groups of 32, 64, 128 or another multiple of 32; with a short last one, pass group_size."
+        " groups of 32, 64 or 128. Another multiple of 32 needs equal groups, or group_size."
     )
 
 
@@ -90,12 +82,6 @@ def tile_of(function: str, shape: tuple[int, ...], scales: tuple[int, ...], size
             f"{function}: the scales have {across} columns for N = {n}. Accepted are N,"
             f" ceil(N / {BLOCK_COLUMNS}) = {count(n, BLOCK_COLUMNS)} and 1."
         )
-    if size is None and n % BLOCK_COLUMNS and n % across == 0:
-        raise ValueError(
-            f"{function}: each of {across} scales may span {n // across} of N = {n} columns, which"
-            f" is not accepted, or {BLOCK_COLUMNS} with a short last block. For the latter, pass"
-            " group_size."
-        )
-    if size is None and groups == count(k, BLOCK_DEPTH) and (groups <= 1 or k % groups):
-        size = BLOCK_DEPTH  # Square blocks, since no equal groups give this shape.
+    if size is None and groups == count(k, BLOCK_DEPTH):
+        size = BLOCK_DEPTH  # Square blocks, even if there is one row of them.
     return Tile(rows_per_scale(function, k, groups, size), BLOCK_COLUMNS)

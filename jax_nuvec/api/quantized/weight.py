@@ -84,7 +84,7 @@ class QuantizedWeight(PackedWeight):
           scales: a scalar or [..., groups along K, N or ceil(N / 128) or 1], in bf16, f16, f32 or
             float8_e8m0fnu.
           zero_points: integers that broadcast to the scales.
-          group_size: needed where the shapes do not tell it, as with a short last group.
+          group_size: needed if it is not 32, 64 or 128, which the shapes tell apart.
         """
         return cls(*from_values(values, scales, zero_points, group_size))
 
