@@ -136,7 +136,8 @@ def quantize(
     shape = read.scale_shape(x.shape, covered)
 
     def fit(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        values, scale = quantize_copies(jnp.atleast_2d(x), how)[False]
+        # `jnp.atleast_2d` is a jit, which would hide this pass from the product that makes x.
+        values, scale = quantize_copies(with_rank(x, max(x.ndim, 2)), how)[False]
         return values.reshape(x.shape), scale.reshape(shape)
 
     return on_whole_sums(fit, (jax.typeof(x), shaped_like(x, shape)), x)

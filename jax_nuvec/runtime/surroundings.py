@@ -90,6 +90,8 @@ def uses(var: Var, around: Sequence[Level], *, through_jit: bool = False) -> Ite
 def _keeps_order(eqn: Any) -> bool:
     is_view = eqn.primitive.name in _VIEWS - {"transpose"} and not eqn.params.get("dimensions")
     is_view |= eqn.primitive.name == "squeeze"
+    axes = list(eqn.params.get("broadcast_dimensions", ()))
+    is_view &= axes == sorted(axes)
     return is_view and eqn.outvars[0].aval.size == eqn.invars[0].aval.size
 
 

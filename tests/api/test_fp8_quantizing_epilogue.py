@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checks import ON_GPU, bf16, like
 from fp8_checks import RECIPES, assert_same_bits, fp8_hardware, uneven  # noqa: F401
+from jax.experimental.compute_on import compute_on
 
 import jax_nuvec as nv
 from jax_nuvec.ops.fp8.quantize.absorption import Absorption
@@ -72,6 +73,37 @@ def test_a_large_hidden_activation_is_not_read_back_to_be_measured(recipe):
     text = jax.jit(fn).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     gated = next(x for x in text.splitlines() if "@nuvec_gemm" in x).rpartition("->")[2]
     assert gated.count("8192x8192xbf16") == (2 if recipe == "block" else 3)
+
+
+def passes_after_a_layer(reader):
+    def fn(x, w):
+        return reader(nv.linear(x, w, activation=jnp.tanh, fp8="block"), w)
+
+    return notes_on_passes(nv.accelerate(fn, fp8="block"), *[like(4096, 4096, dtype=bf16)] * 2)
+
+
+def test_a_direct_quantisation_is_taken_over():
+    assert passes_after_a_layer(lambda y, _: nv.fp8.quantize(y, (1, 128)))
+
+
+@pytest.mark.parametrize("axes", [(1, 2), (2, 1)])
+def test_a_broadcast_that_swaps_axes_is_no_reshape(axes):
+    def reader(y, w):
+        return nv.linear(jax.lax.broadcast_in_dim(y, (1, *y.shape), axes), w, fp8="block")
+
+    assert bool(passes_after_a_layer(reader)) == (axes == (1, 2))
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="this form of compute_on is gone")
+def test_a_pass_on_the_host_reads_the_stored_result(allow_fall_back, monkeypatch):
+    def fn(x, w):
+        y = nv.linear(x, w, activation=jnp.sin, fp8="block")
+        with compute_on("device_host"):
+            return nv.linear(y, w, fp8="block")
+
+    monkeypatch.setattr(Absorption, "saved_microseconds", lambda *_: np.inf)
+    records = nv.explain(lambda *x: jax.vjp(fn, *x)[0])(*[like(128, 128, dtype=bf16)] * 2)
+    assert [x.notes for x in records if x.kernel == "wgmma"] == [()]
 
 
 def test_one_token_keeps_its_own_tile():

@@ -44,6 +44,9 @@ class _Reader(NamedTuple):
 def _as_reader(level: Level, eqn: Any, problem: Problem, has_whole_blocks: bool) -> _Reader | None:
     if eqn is None or eqn.primitive is not quantize_p or len(eqn.invars) > 1:
         return None
+    # A pass on the host is lowered through lax, which takes nothing that it is handed.
+    if getattr(eqn.ctx, "compute_type", None) == "device_host":
+        return None
     reader = _Reader(level, eqn, plan := plan_of(eqn.invars[0].aval, eqn.params["how"]))
     matrices = 1 if problem.is_ragged_in_m else problem.matrices
     is_alike = (plan.matrices, plan.rows, plan.columns) == (matrices, problem.m, problem.n)
