@@ -71,7 +71,8 @@ BOUNDED = {
         like(8192, 2048),
         like(2, 2048, 2048),
     ),
-    "fp8": (lambda x, w: nv.fp8.matmul(x, w, recipe="row"), like(4096, 4096), like(4096, 4096)),
+    # So few rows go to cuBLASLt, which takes a workspace.
+    "fp8": (lambda x, w: nv.fp8.matmul(x, w, recipe="row"), like(64, 4096), like(4096, 4096)),
     "row_sum": (nv.row_sum, like(4096, 2**20)),
 }
 SIZES = np.array([100, 156], np.int32)

@@ -11,7 +11,8 @@ struct StagedGroups {
 
   // Called by a whole warp. `first` is the block's first column, among all the weight's.
   static void load(const PackedWeight& weight, i64 first, const Span& columns, u32 to) {
-    const i64 offset = first * GROUPS + columns.first;
+    // Past the edge, a span starts at the last column. An absent copy must still be aligned.
+    const i64 offset = first * GROUPS + columns.first / 16 * 16;
     copy(weight.scales + offset, weight.columns, columns, to);
     if constexpr (HAS_ZERO_POINTS)
       copy(weight.zero_points + offset, weight.columns, columns, to + ZERO_POINTS);

@@ -286,7 +286,9 @@ class WgmmaPlan(KernelPlan):
     def skips_idle_warpgroups(self) -> bool:
         """Those past the end of a ragged group."""
         may_skip = not (self.loop.needs_every_warpgroup or self.choice.ping_pong)
-        return self.problem.is_ragged_in_m and may_skip
+        # A transposed copy is staged behind a barrier that every warpgroup must reach.
+        has_barrier = any(x.transposed for x in self.problem.quantized)
+        return self.problem.is_ragged_in_m and may_skip and not has_barrier
 
     @property
     def evicts_operands_first(self) -> tuple[bool, bool]:
