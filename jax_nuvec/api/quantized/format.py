@@ -12,7 +12,11 @@ from jax_nuvec.gemm.packing import BLOCK_DEPTH, CODE_BITS, COLUMN_GRANULE, SCALE
 VERSION = 1
 GROUP_SIZES = 32, 64, 128
 BLOCK_COLUMNS = 128
-DTYPES = {x.name: x for x in map(np.dtype, (jnp.bfloat16, np.float16, np.float32))}
+DTYPES: dict[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(jnp.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
 
 
 def require_version(version: Any) -> None:
