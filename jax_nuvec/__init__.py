@@ -3,7 +3,7 @@
 The names exported here are the whole public interface.
 """
 
-from jax_nuvec import fp8
+from jax_nuvec import fp8, linalg
 from jax_nuvec.api.elementwise import add, elementwise, exp
 from jax_nuvec.api.experts import experts
 from jax_nuvec.api.fused import fused_matmul, gated_linear, gemm, linear
@@ -15,6 +15,7 @@ from jax_nuvec.ops.base import primitive as _primitive
 from jax_nuvec.ops.base.settings import options
 from jax_nuvec.ops.cross_entropy import autodiff as _loss_autodiff  # noqa: F401  They add rules.
 from jax_nuvec.ops.dot import autodiff as _dot_autodiff  # noqa: F401
+from jax_nuvec.ops.linalg import autodiff as _linalg_autodiff  # noqa: F401
 from jax_nuvec.ops.ragged import autodiff as _ragged_autodiff  # noqa: F401
 from jax_nuvec.transforms.accelerate import accelerate
 from jax_nuvec.transforms.autotune import autotune
@@ -41,6 +42,7 @@ __all__ = [
     "fused_matmul",
     "gated_linear",
     "gemm",
+    "linalg",
     "linear",
     "linear_cross_entropy",
     "matmul",

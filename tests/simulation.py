@@ -34,6 +34,7 @@ from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
 from jax_nuvec.ops.fp8.quantize import reference as quantize_reference
 from jax_nuvec.ops.fp8.scaled import lowering as scaled_lowering
 from jax_nuvec.ops.gather_sum import lowering as gather_sum_lowering
+from jax_nuvec.ops.linalg import lowering as linalg_lowering
 from jax_nuvec.ops.row_sum import lowering as row_sum_lowering
 
 # As a user context it is part of jit's cache key, so the two lowerings never share an executable.
@@ -257,6 +258,23 @@ def run_gather_sum(device, operands):
     return gather_sum_lowering.reference(*operands)
 
 
+def run_system(system, steps, device, operands, like):
+    def read(matrix):
+        buffer = operands[matrix.buffer].ravel()
+        values = buffer.at[_offsets(matrix, batch)].get(mode="fill", fill_value=math.nan)
+        return values.conj() if matrix.conjugated else values
+
+    batch = (system.matrices,)
+    if system.is_cholesky:
+        values = lax.linalg.cholesky(read(system.given), symmetrize_input=False)
+    else:
+        how = {"lower": system.is_lower, "unit_diagonal": system.has_unit_diagonal}
+        a, b = read(system.triangle), read(system.given)
+        values = lax.linalg.triangular_solve(a, b, transpose_a=True, **how)
+    blank = jnp.full(like.size, math.nan, like.dtype)
+    return blank.at[_offsets(system.result, batch)].set(values).reshape(like.shape)
+
+
 def run_rescale(head, device, operands):
     exponentials, references, largest, factor, *rest, skips = operands
     how = Rescaling(jnp.where(skips, 0, largest), jnp.where(skips, 1, factor), *rest)
@@ -306,6 +324,7 @@ def install():
             mock.patch.object(elementwise_lowering, "run_plan", run_elementwise),
             mock.patch.object(row_sum_lowering, "run_plan", run_row_sum),
             mock.patch.object(gather_sum_lowering, "run_plan", run_gather_sum),
+            mock.patch.object(linalg_lowering, "run_steps", run_system),
             mock.patch.object(rescale, "run_rescale", run_rescale),
             mock.patch.object(label_terms, "run_correction", run_correction),
             mock.patch.object(quantize_lowering, "run_plan", run_quantize),

@@ -38,6 +38,13 @@ class Constraints(NamedTuple):
     def is_forced(self) -> bool:
         return self.tile is not None or self.split_k is not None
 
+    def require_compatible(self) -> None:
+        if self.batch_invariant and (self.split_k or 1) > 1:
+            raise ValueError(
+                f"split_k={self.split_k} cannot go with batch_invariant=True, which fixes the"
+                " order of summation itself"
+            )
+
 
 _FREE = Constraints()
 
@@ -96,7 +103,7 @@ def _build_oriented(choice: Choice, problem: Problem, device: Device) -> Plan | 
     return kernel and Plan(problem, kernel)
 
 
-def _build_within_limit(
+def build_within_limit(
     choice: Choice, problem: Problem, device: Device, constraints: Constraints
 ) -> Plan | None:
     plan, limit = build_plan(choice, problem, device), constraints.max_workspace_bytes
@@ -149,7 +156,7 @@ def candidates(
 ) -> Iterator[Plan]:
     """Without constraints there is always one, unless the problem is compound."""
     build = functools.partial(
-        _build_within_limit, problem=problem, device=device, constraints=constraints
+        build_within_limit, problem=problem, device=device, constraints=constraints
     )
     is_free = not (constraints.is_forced or constraints.batch_invariant)
     limit = usual_workspace_limit(problem) if is_free else math.inf
@@ -199,11 +206,7 @@ def _why_no_plan(problem: Problem, device: Device, constraints: Constraints) -> 
 
 def ranked_plans(problem: Problem, device: Device, constraints: Constraints = _FREE) -> list[Plan]:
     """Fastest first, by estimate."""
-    if constraints.batch_invariant and (constraints.split_k or 1) > 1:
-        raise ValueError(
-            f"split_k={constraints.split_k} cannot go with batch_invariant=True, which fixes the"
-            " order of summation itself"
-        )
+    constraints.require_compatible()
     plans = sorted(
         candidates(problem, device, constraints), key=lambda plan: estimate(plan, device)
     )
@@ -267,7 +270,7 @@ def tuned_plan(problem: Problem, device: Device, constraints: Constraints) -> Pl
         and (BACKENDS[choice.kernel], choice.method, choice.swapped) in ways
         and not (invariant and plan.splits > 1)
     ):
-        return _build_within_limit(choice, problem, device, constraints)
+        return build_within_limit(choice, problem, device, constraints)
     path = tunings.tunings_path()
     warnings.warn(
         f"jax_nuvec ignores the entry {key!r} in {path}: that plan cannot run this product",

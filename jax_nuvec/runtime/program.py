@@ -6,8 +6,8 @@ contain it, so a change needs a new FORMAT_VERSION and the launcher must keep re
 
 import hashlib
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -75,6 +75,19 @@ class Launch:
     cluster: int = 1
     is_dependent: bool = False
     """Whether it is a programmatic dependent launch, which may start before the last one ends."""
+
+    def relocated(self, starts: Sequence[Address]) -> "Launch":
+        """With each buffer replaced by the address at its place."""
+
+        def moved(field: Any) -> Any:
+            if isinstance(field, TensorMap):
+                return replace(field, address=moved(field.address))
+            if isinstance(field, Address):
+                start = starts[field.buffer]
+                return Address(start.buffer, start.offset + field.offset)
+            return field
+
+        return replace(self, fields=tuple(map(moved, self.fields)))
 
 
 @dataclass(frozen=True)

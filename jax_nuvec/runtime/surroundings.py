@@ -176,3 +176,12 @@ def is_last_read(atom: Any, around: Sequence[Level]) -> bool:
         return False
     var, (level, *_) = origin
     return (writer := level.writer(var)) is not None and writer.primitive.name.startswith("nuvec_")
+
+
+def is_expendable(atom: Any, around: Sequence[Level]) -> bool:
+    """Whether `may_overwrite` holds, or the program has computed it and nothing else reads it."""
+    if not (origin := _origin_if_unshared(atom, around)):
+        return False
+    var, (level, *_) = origin
+    is_computed = level.writer(var) is not None and not is_sliced_in_loop(atom, around)
+    return is_computed or may_overwrite(atom, around)

@@ -17,6 +17,7 @@ from jax_nuvec.ops.dot import lowering
 from jax_nuvec.ops.elementwise import lowering as elementwise_lowering
 from jax_nuvec.ops.fp8.quantize import lowering as quantize_lowering
 from jax_nuvec.ops.gather_sum import lowering as gather_sum_lowering
+from jax_nuvec.ops.linalg import lowering as linalg_lowering
 from jax_nuvec.ops.row_sum import lowering as row_sum_lowering
 from jax_nuvec.ops.sharding import automatic_mesh
 from jax_nuvec.runtime import custom_call
@@ -36,6 +37,7 @@ _REAL_FUNCTIONS = {
     "run_elementwise": elementwise_lowering.run_plan,
     "run_row_sum": row_sum_lowering.run_plan,
     "run_gather_sum": gather_sum_lowering.run_plan,
+    "run_system": linalg_lowering.run_steps,
     "run_rescale": rescale.run_rescale,
     "run_correction": label_terms.run_correction,
     "run_dequantize": dequantize_lowering.run_plan,

@@ -1,4 +1,4 @@
-"""What `explain` says of one product, element-wise kernel or row sum."""
+"""What `explain` says of one piece of work, such as a product."""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Record:
     result_dtype: str
     kernel: str = "xla"
     """ "wgmma", "mma", "direct", "outer", "skinny", "elementwise", "row_sum", "gather_sum",
-    "quantize", "dequantize" or "cublaslt"."""
+    "quantize", "dequantize", "cublaslt", "cholesky" or "triangular_solve"."""
     method: str | None = None
     """ "native" (f16 and bf16), "tf32", "3xtf32", "3xf16" or "fma"; for FP8, the granularity;
     and for a quantised weight, its codes and the size of its groups, as "int4/128"."""
@@ -68,6 +68,8 @@ class Record:
     """The trips of the scans around it."""
     _shards: int = field(default=1, repr=False, compare=False)
     """How many devices each do this much."""
+    _share: float = field(default=1, repr=False, compare=False)
+    """Of M×N×K, the terms that a factorisation or a solve has."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A task holds JAX's primitives, which do not pickle."""

@@ -38,6 +38,11 @@ class Options:
         return replace(self, notes=tuple(dict.fromkeys(self.notes + notes)))
 
     @property
+    def insists_on_kernel(self) -> bool:
+        """A caller who sets these wants our kernel, fast or not."""
+        return bool(self.strict or self.batch_invariant or self.tile or self.split_k)
+
+    @property
     def constraints(self) -> Constraints:
         return Constraints(self.tile, self.split_k, self.batch_invariant, self.max_workspace_bytes)
 

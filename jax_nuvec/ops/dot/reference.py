@@ -114,10 +114,7 @@ class Product:
 
     @property
     def may_return_to_xla(self) -> bool:
-        """A caller who sets these options wants our kernel, fast or not."""
-        options = self.options
-        is_wanted = options.strict or options.batch_invariant or options.tile or options.split_k
-        return self.is_optional and not is_wanted
+        return self.is_optional and not self.options.insists_on_kernel
 
     @property
     def primal(self) -> Self:

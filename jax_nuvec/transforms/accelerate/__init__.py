@@ -29,6 +29,7 @@ from jax_nuvec.transforms.accelerate.rules import Fp8, Rules
 from jax_nuvec.transforms.accelerate.state import call_with_state
 from jax_nuvec.transforms.accelerate.symmetry import symmetries_in
 from jax_nuvec.transforms.checkpointing import policy_for_accelerated
+from jax_nuvec.transforms.lax_linalg import with_our_linalg
 from jax_nuvec.transforms.sites import Site, with_hoisted_names
 
 Arguments = ParamSpec("Arguments")
@@ -40,6 +41,7 @@ class Accelerator(Rewriter):
     rules: Rules
 
     def equations(self, jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, Rewriter]]:
+        jaxpr = with_our_linalg(jaxpr, self.rules.options)
         jaxpr = with_steps_in_sight(with_fewer_residuals(jaxpr, self.rules))
         from_fp8 = dequantized_in(jaxpr, self.rules.from_fp8)
         jaxpr = with_hoisted_names(jaxpr) if self.rules.fp8 else jaxpr
@@ -93,7 +95,8 @@ def accelerate(
 
     Each product keeps the precision that it has in XLA, and takes in the transposes around it and
     the element-wise work after it. JAX arrays among the arguments are traced on every call, so put
-    `jax.jit` outside. `explain` lists the products taken and those left.
+    `jax.jit` outside. Cholesky factorisations and triangular solves are taken in the same way.
+    `explain` lists the work taken and the work left.
 
     `fp8` is a recipe of `fp8.matmul`, for products without batch axes whose M, N and K are
     multiples of 16 and at least 1024; if `fn` differentiates, only for those of the derivative. Or

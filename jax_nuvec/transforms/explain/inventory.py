@@ -26,7 +26,8 @@ from jax_nuvec.ops.base.records import Record, recording, with_unmet_requests
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import UNREDUCED
 from jax_nuvec.ops.dot.primitive import product_p
-from jax_nuvec.transforms import lax_products
+from jax_nuvec.ops.linalg.records import plain_record
+from jax_nuvec.transforms import lax_linalg, lax_products
 from jax_nuvec.transforms.accelerate.flat.call import with_flat_body
 from jax_nuvec.transforms.explain import widening
 from jax_nuvec.transforms.sites import Site, with_hoisted_names
@@ -34,8 +35,10 @@ from jax_nuvec.transforms.sites import Site, with_hoisted_names
 # No scope of a user's can pass for a tag.
 _TAG = f"nuvec_{uuid.uuid4().hex[:8]}_"
 _DOT, _RAGGED_DOT = "stablehlo.dot_general", "chlo.ragged_dot"
+_LINALG = "stablehlo.cholesky", "stablehlo.triangular_solve"
 _DTYPES = [np.dtype(x) for x in vars(jnp).values() if isinstance(x, type(jnp.float32))]
 _UNSEEN = "it is a lax product that accelerate has not seen"
+_UNSEEN_LINALG = "accelerate has not seen it"
 
 
 class _Origin(NamedTuple):
@@ -103,7 +106,7 @@ def _work_in(
     """The products and custom calls, in program order, each with its innermost equation's tag."""
     attributes = operation.attributes
     callees = [attributes[name].value for name in ("callee", "decomposition") if name in attributes]
-    is_work = operation.name in (_DOT, _RAGGED_DOT) or "call_target_name" in attributes
+    is_work = operation.name in (_DOT, _RAGGED_DOT, *_LINALG) or "call_target_name" in attributes
     if is_work or callees or operation.regions:
         tag = max([tag, *map(int, re.findall(rf"{_TAG}(\d+)", str(operation.location)))])
     if is_work and not packed.is_dropped(operation):
@@ -153,6 +156,11 @@ def _record_of_xlas(operation: Any, origin: _Origin, options: Options) -> Record
     return with_unmet_requests(record, options, is_product=True)
 
 
+def _record_of_linalg(eqn: JaxprEqn, options: Options) -> Record:
+    how = lax_linalg.as_ours(eqn, options).params["how"]
+    return plain_record(eqn.outvars[0].aval, how, reason=_UNSEEN_LINALG)
+
+
 def _with_widenings(record: Record, origin: _Origin) -> Record:
     if record.reason or not origin.eqn.primitive.name.startswith("nuvec_"):
         return record
@@ -179,6 +187,8 @@ def records_of(
         origin = tagger.origins[tag]
         if operation.name in (_DOT, _RAGGED_DOT):
             records.append(origin.site.placed(_record_of_xlas(operation, origin, options)))
+        elif lax_linalg.is_lax_linalg(origin.eqn):
+            records.append(origin.site.placed(_record_of_linalg(origin.eqn, options)))
         elif record := markers.get(operation.attributes["call_target_name"].value):
             records.append(origin.site.placed(_with_widenings(record, origin)))
     return records

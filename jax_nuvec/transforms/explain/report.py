@@ -24,7 +24,8 @@ def _total(counts: Iterable[int]) -> int:
 
 
 def _flops(records: Iterable[Record]) -> int:
-    return _total(2 * x.repeats * x._shards * x.batch * x.m * x.n * (x.k or 0) for x in records)
+    whole = ((2 * x.repeats * x._shards * x.batch * x.m * x.n * (x.k or 0), x) for x in records)
+    return sum(round(_total([flops]) * x._share) for flops, x in whole)
 
 
 def _cost(records: Sequence[Record]) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Cholesky factorisations and triangular solves."""

@@ -1,0 +1,65 @@
+"""Derivatives of a factorisation and of a solve, which are more solves and products."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jax_nuvec.ops.base.contraction import Contraction
+from jax_nuvec.ops.dot.primitive import multiply
+from jax_nuvec.ops.dot.reference import Product
+from jax_nuvec.ops.linalg.primitive import cholesky, cholesky_p, solve, solve_p
+from jax_nuvec.ops.linalg.reference import Cholesky, Solve
+
+
+def _matmul(how: Cholesky | Solve, a: jax.Array, b: jax.Array) -> jax.Array:
+    batch = tuple(range(a.ndim - 2))
+    numbers = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
+    labels = Contraction.from_dimension_numbers(a.ndim, b.ndim, numbers)
+    precision = lax.Precision.HIGHEST, lax.Precision.HIGHEST
+    product = Product(labels, precision, a.dtype, None, how.options, is_optional=how.is_optional)
+    return multiply(product, a, b)
+
+
+def _real_diagonal(x: jax.Array) -> jax.Array:
+    """With zeros around it."""
+    return jnp.triu(jnp.tril(x)).real.astype(x.dtype)
+
+
+def _cholesky_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, how: Cholesky) -> Any:
+    """With A = L Lᴴ, L⁻¹ dA L⁻ᴴ is L⁻¹ dL plus its own conjugate transpose."""
+    factor, below = cholesky(how, *primals), jnp.tril(tangents[0], -1)
+    hermitian = below + below.mT.conj() + _real_diagonal(tangents[0])
+    from_left = Solve(how.options, how.is_optional)
+    from_right = replace(from_left, left_side=False, transpose_a=True, conjugate_a=True)
+    both = solve(from_left, factor, solve(from_right, factor, hermitian))
+    return factor, _matmul(how, factor, jnp.tril(both, -1) + _real_diagonal(both) / 2)
+
+
+def _solve_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, how: Solve) -> Any:
+    """One more solve: A dX = dB - dA X."""
+    (b, a), (of_b, of_a) = primals, tangents
+    x = solve(how, a, b)
+    if not isinstance(of_a, ad.Zero):
+        skipped = int(how.unit_diagonal)
+        of_a = jnp.tril(of_a, -skipped) if how.lower else jnp.triu(of_a, skipped)
+        of_a = of_a.mT if how.transpose_a else of_a
+        of_a = of_a.conj() if how.conjugate_a else of_a
+        change = _matmul(how, of_a, -x) if how.left_side else _matmul(how, -x, of_a)
+        of_b = change if isinstance(of_b, ad.Zero) else of_b + change
+    return x, solve(how, a, of_b)
+
+
+def _solve_transpose(cotangent: Any, _: Any, a: jax.Array, *, how: Solve) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    return [solve(replace(how, transpose_a=not how.transpose_a), a, cotangent), None]
+
+
+ad.primitive_jvps[cholesky_p] = _cholesky_jvp
+ad.primitive_jvps[solve_p] = _solve_jvp
+ad.primitive_transposes[solve_p] = _solve_transpose

@@ -1,0 +1,46 @@
+"""The parameters of a factorisation and of a solve, and their definitions in lax."""
+
+from dataclasses import dataclass
+
+import jax
+from jax import lax
+
+from jax_nuvec.ops.base.settings import Options
+
+
+@dataclass(frozen=True)
+class Cholesky:
+    """It reads the lower triangle, and its result has zeros above the diagonal."""
+
+    options: Options
+    is_optional: bool = False
+    """Whether it stands for lax's own, to which it returns where our kernels do not gain."""
+
+
+@dataclass(frozen=True)
+class Solve:
+    """As `lax.linalg.triangular_solve`, with `b` first, since the result is divided as that is."""
+
+    options: Options
+    is_optional: bool = False
+    left_side: bool = True
+    lower: bool = True
+    transpose_a: bool = False
+    conjugate_a: bool = False
+    unit_diagonal: bool = False
+
+
+def cholesky(a: jax.Array, *, how: Cholesky) -> jax.Array:
+    return lax.linalg.cholesky(a, symmetrize_input=False)
+
+
+def solve(b: jax.Array, a: jax.Array, *, how: Solve) -> jax.Array:
+    return lax.linalg.triangular_solve(
+        a,
+        b,
+        left_side=how.left_side,
+        lower=how.lower,
+        transpose_a=how.transpose_a,
+        conjugate_a=how.conjugate_a,
+        unit_diagonal=how.unit_diagonal,
+    )

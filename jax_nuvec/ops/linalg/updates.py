@@ -1,0 +1,98 @@
+"""The products that subtract solved columns from pending ones, and the choice of their plans."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.plan import Choice, Plan
+from jax_nuvec.gemm.planner import Constraints, build_within_limit, candidates
+from jax_nuvec.gemm.problem import Matrix, Output, Problem
+from jax_nuvec.gemm.program import gemm_program
+from jax_nuvec.ops.linalg.blocks import Step
+from jax_nuvec.runtime.device import Device
+from jax_nuvec.runtime.program import Address, Launch
+
+# A plan whose kernels are compiled anyway may be this much slower than the best, and a microsecond
+# more for so many FLOPs of the average product.
+_REUSE_SHARE, _REUSE_US, _FLOPS_PER_REUSE_US = 1.1, 2.0, 2e9
+
+
+@dataclass(frozen=True)
+class Subtraction:
+    """`target = source - a @ b.T`, of blocks that start on multiples of a cache line."""
+
+    matrices: int
+    a: Matrix
+    b: Matrix
+    source: Matrix
+    target: Matrix
+    is_symmetric: bool = False
+
+    @property
+    def problem(self) -> Problem:
+        """As if each block began a buffer of its own, so that equal blocks share a plan."""
+        blocks = self.a, self.b, self.source, self.target
+        a, b, source, target = (replace(x, offset_bytes=0) for x in blocks)
+        outputs = (Output(target, "x0 - sum"),)
+        problem = Problem((self.matrices,), a, b, outputs, inputs=(source,)).numbered()
+        return problem.of_one_array() if self.is_symmetric else problem
+
+
+@dataclass(frozen=True)
+class Update(Step):
+    subtraction: Subtraction
+    plan: Plan
+    workspace: Address
+
+    def microseconds(self, device: Device) -> float:
+        return estimate(self.plan, device)
+
+    def launches(self, device: Device, *, is_last: bool) -> list[Launch]:
+        x = self.subtraction
+        starts = [Address(y.buffer, y.offset_bytes) for y in (x.a, x.b, x.source, x.target)]
+        steps = gemm_program(self.plan, device).steps
+        return [y.relocated([*starts, self.workspace]) for y in steps if isinstance(y, Launch)]
+
+    @property
+    def workspace_end(self) -> int:
+        return self.workspace.offset + self.plan.kernel.workspace.size
+
+
+class Planner:
+    """Plans a recursion's hundreds of products with few searches, and few kernels to compile."""
+
+    def __init__(self, device: Device, constraints: Constraints, average_flops: float) -> None:
+        self._device, self._constraints = device, constraints
+        self._slack_us = _REUSE_US + average_flops / _FLOPS_PER_REUSE_US
+        self._searched: dict[object, Sequence[Choice]] = {}
+        self._used: dict[Choice, None] = {}
+
+    def _fastest(self, plans: Iterable[Plan | None]) -> Plan | None:
+        return min(filter(None, plans), key=lambda x: estimate(x, self._device), default=None)
+
+    def plan(self, problem: Problem, workspace_bytes: int, *, overwrites: bool) -> Plan | None:
+        """`overwrites` asks for a plan whose result may take its input's memory."""
+        constraints = self._constraints._replace(max_workspace_bytes=workspace_bytes)
+
+        def allowed(plans: Iterable[Plan | None]) -> Iterable[Plan]:
+            return (x for x in plans if x and (x.may_overwrite or not overwrites))
+
+        def built(choices: Iterable[Choice]) -> Plan | None:
+            plans = (build_within_limit(x, problem, self._device, constraints) for x in choices)
+            return self._fastest(allowed(plans))
+
+        sizes = ((x - 1).bit_length() for x in (problem.m, problem.n))
+        kind = *sizes, problem.k, problem.symmetry, overwrites
+        if not (best := built(self._searched.get(kind, ()))):
+            if not (best := self._fastest(allowed(candidates(problem, self._device, constraints)))):
+                return None
+            self._searched[kind] = [best.choice]
+        # Under batch_invariant the choice must follow from K alone.
+        if best.choice in self._used or constraints.batch_invariant:
+            return best
+        bound = _REUSE_SHARE * estimate(best, self._device) + self._slack_us
+        reused = built(self._used)
+        return reused if reused and estimate(reused, self._device) <= bound else best
+
+    def adopt(self, plan: Plan) -> None:
+        self._used[plan.choice] = None

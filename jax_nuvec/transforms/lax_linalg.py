@@ -1,0 +1,71 @@
+"""The equations of `lax.linalg.cholesky` and `lax.linalg.triangular_solve`, and ours for them."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jax_nuvec.ops.base.settings import Options
+from jax_nuvec.ops.linalg.primitive import cholesky_p, solve_p
+from jax_nuvec.ops.linalg.reference import Cholesky, Solve
+
+_MASKING = {"select_n", "broadcast_in_dim", "ge", "add", "iota", "convert_element_type"}
+
+
+def is_lax_linalg(eqn: Any) -> bool:
+    return eqn.primitive in (lax.linalg.cholesky_p, lax.linalg.triangular_solve_p)
+
+
+def as_ours(eqn: Any, options: Options) -> JaxprEqn:
+    if eqn.primitive is lax.linalg.cholesky_p:
+        how = Cholesky(options, is_optional=True)
+        return eqn.replace(primitive=cholesky_p, params={"how": how})
+    params = {"how": Solve(options, is_optional=True, **eqn.params)}
+    return eqn.replace(eqn.invars[::-1], primitive=solve_p, params=params)
+
+
+def _expression(atom: Any, writers: dict[Var, JaxprEqn], factor: Var) -> Any:
+    """How a value follows from constants and the factor. Other variables stand for themselves."""
+    if isinstance(atom, Literal):
+        return np.asarray(atom.val).tolist()
+    if atom is factor or atom not in writers:
+        return "factor" if atom is factor else atom
+    eqn = writers[atom]
+    if eqn.primitive.name not in _MASKING:
+        return atom
+    return eqn.primitive, eqn.params, [_expression(x, writers, factor) for x in eqn.invars]
+
+
+def _writers(jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
+    return {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
+
+def _masks_as_lax_does(eqn: JaxprEqn, factor: Var, writers: dict[Var, JaxprEqn]) -> bool:
+    with eqn.ctx.manager:
+        cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
+        own = jax.make_jaxpr(cholesky)(factor.aval).jaxpr
+    own_factor = next(x for x in own.eqns if is_lax_linalg(x)).outvars[0]
+    expected = _expression(own.outvars[0], _writers(own), own_factor)
+    return _expression(eqn.outvars[0], writers, factor) == expected
+
+
+def with_our_linalg(jaxpr: Jaxpr, options: Options) -> Jaxpr:
+    """lax zeroes a factor's upper triangle in a pass of its own, which ours does not need."""
+    if not any(map(is_lax_linalg, jaxpr.eqns)):
+        return jaxpr
+    writers = _writers(jaxpr)
+    eqns = {id(x): as_ours(x, options) if is_lax_linalg(x) else x for x in jaxpr.eqns}
+    for eqn in (x for x in jaxpr.eqns if x.primitive is lax.linalg.cholesky_p):
+        (factor,) = eqn.outvars
+        readers = [x for x in jaxpr.eqns if any(y is factor for y in x.invars)]
+        is_returned = any(x is factor for x in jaxpr.outvars)
+        if (
+            len(readers) == 1
+            and not is_returned
+            and _masks_as_lax_does(readers[0], factor, writers)
+        ):
+            eqns[id(eqn)] = eqns[id(eqn)].replace(outvars=eqns.pop(id(readers[0])).outvars)
+    return jaxpr.replace(eqns=list(eqns.values()))
