@@ -31,6 +31,7 @@ def operands(dtype=np.float32):
         "stack": draw(2, 16, 32, dtype=E4M3),
         "scale": draw(dtype=np.float32),
         "scales": draw(16, 1, dtype=np.float32),
+        "square": jax.device_put((16 * np.eye(16) + rng.integers(0, 2, (16, 16))).astype(dtype)),
         "labels": draw(16, dtype=np.int32),
     }
 
@@ -72,6 +73,9 @@ DIFFERENTIABLE = {
     "linear in groups with fp8": lambda x, experts, bias, sizes: nv.linear(
         x, experts, bias, activation=jnp.tanh, group_sizes=sizes, fp8="row"
     ),
+    "linalg.cholesky": lambda square: nv.linalg.cholesky(square.astype("f4")),
+    "linalg.solve_triangular": lambda square, x: nv.linalg.solve_triangular(square.astype("f4"), x),
+    "linalg.cho_solve": lambda bias, square: nv.linalg.cho_solve((square.astype("f4"), True), bias),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),
     "fp8.dot_general": lambda x, w: nv.fp8.dot_general(x, w, MATRICES, recipe="row"),

@@ -10,7 +10,7 @@ from jax_nuvec.gemm.passes.reduce import Reduce
 from jax_nuvec.gemm.passes.reduce_rows import ReduceRows
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile, TileSizes
-from jax_nuvec.gemm.workspace import Pass, Workspace
+from jax_nuvec.gemm.workspace import OperandPass, Pass, Workspace
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.rates import Rates
@@ -121,7 +121,7 @@ class Plan:
         return self.kernel.problem.matrices // (self.first_slab or self.problem).matrices
 
     @property
-    def passes_before(self) -> tuple[Pass, ...]:
+    def passes_before(self) -> tuple[OperandPass, ...]:
         return self.kernel.workspace.passes_before
 
     @property

@@ -1,6 +1,7 @@
 """The launches that carry out a plan."""
 
 import functools
+from dataclasses import replace
 
 from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.plan import Plan
@@ -9,16 +10,18 @@ from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch, Program
 
 
-def _launches(plan: Plan, device: Device) -> list[Launch]:
+def _launches(plan: Plan, device: Device, overlaps_passes: bool) -> list[Launch]:
+    before = (replace(x, is_second=x.is_second and overlaps_passes) for x in plan.passes_before)
     return [
-        *(step.launch(device) for step in plan.passes_before),
+        *(step.launch(device) for step in before),
         BACKENDS[plan.choice.kernel].launch(plan.kernel),
         *(step.launch(device) for step in plan.passes_after),
     ]
 
 
 @functools.lru_cache(maxsize=256)
-def gemm_program(plan: Plan, device: Device) -> Program:
+def gemm_program(plan: Plan, device: Device, *, overlaps_passes: bool = True) -> Program:
+    """Without `overlaps_passes`, every kernel waits for the one before it reads anything."""
     slabs = list(slab_plans(plan, device))
-    steps = tuple(step for slab in slabs for step in _launches(slab, device))
+    steps = tuple(step for slab in slabs for step in _launches(slab, device, overlaps_passes))
     return Program(steps, max(slab.kernel.workspace.size for slab in slabs), plan.overwrites)

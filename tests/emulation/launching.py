@@ -116,6 +116,8 @@ def _launch(launch, buffers, operand_count, *, before):
     _check_limits(launch, device)
     argument, library = _argument(launch.fields, buffers), compiling.kernel_library(launch.kernel)
     ranges = np.array([(x.ctypes.data, x.size) for x in buffers], np.uint64)
+    # An operand whose memory a result has taken counts as that result.
+    ranges[:operand_count, 1] *= ~np.isin(ranges[:operand_count, 0], ranges[operand_count:, 0])
     overlap = _AFTER_XLA if before is None else int(isinstance(before, Launch))
     # `Launch` of native/machine.h.
     described = struct.pack(
@@ -139,9 +141,9 @@ def run_program(program, operands, results):
     """NumPy arrays of the shapes and types of `results`, from NumPy `operands`."""
     given = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in operands]
     written = [_allocate(math.prod(x.shape) * np.dtype(x.dtype).itemsize) for x in results]
-    for result, operand in zip(written, program.overwrites, strict=False):
-        result[:] = given[operand]
     buffers = [*(_allocate(x.size, x) for x in given), *written]
+    for result, operand in zip(written, program.overwrites, strict=False):
+        result[:], buffers[operand] = given[operand], result
     if program.workspace_bytes:
         buffers.append(_allocate(program.workspace_bytes))
     for before, step in zip((None, *program.steps), program.steps, strict=False):

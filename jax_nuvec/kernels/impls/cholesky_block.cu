@@ -10,6 +10,13 @@
 constexpr int SLOTS = ORDER / SIDE;
 static_assert(THREADS == SIDE * SIDE);
 
+// The steps of sqrtf, without its branch. A pivot that is not positive gives a root that is not.
+inline Divisor root_of(f32 pivot) {
+  const f32 reciprocal = rsqrtf(pivot), guess = pivot * reciprocal;
+  const f32 root = fmaf(fmaf(-guess, guess, pivot), reciprocal / 2, guess);
+  return {is_finite(root) ? root : pivot, reciprocal};
+}
+
 // What lies above the diagonal is garbage throughout, and reaches nothing on or below it.
 inline void factor(SharedTile<ORDER>& columns, int order) {
   const int down = threadIdx.x % SIDE, across = threadIdx.x / SIDE, warp = warp_index();
@@ -26,7 +33,7 @@ inline void factor(SharedTile<ORDER>& columns, int order) {
       Element* const published = columns.at[slot * SIDE + owner];
       if (warp == owner * SIDE / WARP) {
         const f32 pivot = shuffle<WARP>(real_part(rest[slot][slot]), (owner * SIDE + owner) % WARP);
-        const Divisor root = Divisor::of(sqrtf(pivot));
+        const Divisor root = root_of(pivot);
         if (across == owner) {
           if (down == owner) published[slot * SIDE + down] = Element{root.value};
 #pragma unroll

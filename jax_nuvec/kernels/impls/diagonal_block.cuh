@@ -24,16 +24,14 @@ c64 shuffle(c64 x, u32 lane) {
   return {shuffle<WIDTH>(x.re, lane), shuffle<WIDTH>(x.im, lane)};
 }
 
-// Divides by a reciprocal and one correction, which keeps `/` and its slow path for zeros out of
-// the chain from one unknown to the next.
+// Divides by a reciprocal and one correction. Each `/` would put a branch in the chain from one
+// unknown to the next. The reciprocal may be a few ulps off, but must not have overflowed.
 struct alignas(8) Divisor {
   f32 value, reciprocal;
 
-  static Divisor of(f32 value) { return {value, 1 / value}; }
-
   f32 divide(f32 x) const {
     const f32 guess = x * reciprocal, quotient = fmaf(fmaf(-guess, value, x), reciprocal, guess);
-    return is_finite(quotient) ? quotient : x / value;
+    return is_finite(quotient) ? quotient : guess;
   }
   c64 divide(c64 x) const { return {divide(x.re), divide(x.im)}; }
 };
@@ -76,5 +74,5 @@ inline void finish_loads() {
 
 // A factorisation that fails leaves this on the diagonal from that block on, and zeros below it, so
 // that the remaining products meet no NaN and keep their speed.
-constexpr f32 FAILED = -1;
+[[maybe_unused]] constexpr f32 FAILED = -1;
 inline bool has_failed(Element on_diagonal) { return !(real_part(on_diagonal) > 0); }

@@ -8,33 +8,35 @@
 #include "generated/arguments.cuh"
 
 constexpr int SLOTS = ORDER / LANES, SIDES = TILE_M * LANES / THREADS;
-constexpr bool HAS_PHASE = IS_SAME<Element, c64> && !IS_FACTOR;
 
-template <class T>
-struct Pivot {
+// Multiplies a value on the diagonal into a real one. The larger part scales it first, since its
+// squared modulus could overflow or underflow.
+inline f32 phase_of(f32) { return 1; }
+inline c64 phase_of(c64 x) {
+  const f32 larger = fmaxf(fabsf(x.re), fabsf(x.im));
+  return {x.re / larger, -x.im / larger};
+}
+
+inline f32 times(f32 x, f32 y) { return x * y; }
+inline c64 times(c64 x, c64 y) { return minus_product(c64{}, {-x.re, -x.im}, y); }
+
+// A Cholesky factor's diagonal is real and far from subnormal, so it needs no multiplier.
+struct alignas(16) Pivot {
   Divisor divisor;
+  Element multiplier;
 
-  static Pivot of(T value) { return {Divisor::of(real_part(value))}; }
-  T divide(T x) const { return divisor.divide(x); }
-};
-
-// Scaled by its larger part, since its squared modulus could overflow or underflow.
-struct ComplexPivot {
-  Divisor divisor;
-  c64 phase;
-
-  static ComplexPivot of(c64 value) {
-    const f32 scale = fmaxf(fabsf(value.re), fabsf(value.im));
-    const c64 phase = {value.re / scale, -value.im / scale};
-    return {Divisor::of(scale * fmaf(phase.re, phase.re, phase.im * phase.im)), phase};
+  static Pivot of(Element value) {
+    Element multiplier = IS_FACTOR ? Element{1} : phase_of(value);
+    if (fabsf(real_part(times(value, multiplier))) < 0x1p-126f)
+      multiplier = times(multiplier, Element{0x1p24f});
+    const f32 real = real_part(times(value, multiplier));
+    return {{real, 1 / real}, multiplier};
   }
-  c64 divide(c64 x) const { return divisor.divide(minus_product(c64{}, c64{} - x, phase)); }
+  Element divide(Element x) const { return divisor.divide(IS_FACTOR ? x : times(x, multiplier)); }
 };
-
-using AnyPivot = Conditional<HAS_PHASE, ComplexPivot, Pivot<Element>>::Type;
 
 struct Shared {
-  AnyPivot pivots[ORDER];
+  Pivot pivots[ORDER];
   SharedTile<ORDER> columns;  // of the triangle
   SharedTile<TILE_M> sides;
 
@@ -62,7 +64,7 @@ inline void substitute(Shared& shared, int order) {
 #pragma unroll
       for (int later = slot; later < SLOTS; ++later)
         entries[later] = shared.entry(later * LANES + lane, column);
-      const AnyPivot pivot = UNIT_DIAGONAL ? AnyPivot{} : shared.pivots[column];
+      const Pivot pivot = UNIT_DIAGONAL ? Pivot{} : shared.pivots[column];
 #pragma unroll
       for (int side = 0; side < SIDES; ++side) solved[side] = shuffle<LANES>(x[slot][side], owner);
 #pragma unroll
@@ -98,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   finish_loads();
   if constexpr (!UNIT_DIAGONAL) {
     if (threadIdx.x < order)
-      shared.pivots[threadIdx.x] = AnyPivot::of(shared.entry(threadIdx.x, threadIdx.x));
+      shared.pivots[threadIdx.x] = Pivot::of(shared.entry(threadIdx.x, threadIdx.x));
     __syncthreads();
   }
   if (warp_index() * (WARP / LANES * SIDES) < sides) substitute(shared, order);

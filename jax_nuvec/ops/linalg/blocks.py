@@ -13,9 +13,9 @@ from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
 _THREADS, _WARP = 256, 32
-_LANES, _SIDES_PER_WARP = 8, 8
+_LANES, _SIDES_PER_WARP, _PIVOT_BYTES = 8, 8, 16
 # From the instructions between one unknown and the next: their latency, and their count for a warp.
-_FACTOR_CYCLES, _SUBSTITUTION_CYCLES, _SUBSTITUTION_ISSUES = 300, 100, 45
+_FACTOR_CYCLES, _SUBSTITUTION_CYCLES, _SUBSTITUTION_ISSUES = 300, 90, 50
 _SCHEDULERS = 4
 _LAUNCH_US = 2.0
 
@@ -122,8 +122,7 @@ class Substitute(Step):
     @property
     def _shared_bytes(self) -> int:
         held = _held_order(self.system)
-        pivots = 2 * held * self.system.result.item_bytes
-        return pivots + _tile_bytes(self.system, held + self._warps * _SIDES_PER_WARP)
+        return held * _PIVOT_BYTES + _tile_bytes(self.system, held + self._warps * _SIDES_PER_WARP)
 
     def microseconds(self, device: Device) -> float:
         blocks = self._schedule.total

@@ -50,7 +50,8 @@ class Update(Step):
     def launches(self, device: Device, *, is_last: bool) -> list[Launch]:
         x = self.subtraction
         starts = [Address(y.buffer, y.offset_bytes) for y in (x.a, x.b, x.source, x.target)]
-        steps = gemm_program(self.plan, device).steps
+        # Only a kernel that waits is sure to see what this call's earlier kernels have written.
+        steps = gemm_program(self.plan, device, overlaps_passes=False).steps
         return [y.relocated([*starts, self.workspace]) for y in steps if isinstance(y, Launch)]
 
     @property
