@@ -33,7 +33,7 @@ harden: install
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(python) -m pytest $(PYTEST_FLAGS) --harden tests/hardening
 
 docs: install
-	$(python) -m benchmarks report benchmarks/results/h100.jsonl --chart docs/speed-ups.svg --update README.md docs/*.md
+	$(python) -m benchmarks report benchmarks/results/h100.jsonl --chart docs/speed-ups.svg --job-chart docs/jobs.svg --update README.md docs/*.md
 
 lint: install
 	$(python) -m ruff check

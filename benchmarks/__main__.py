@@ -161,13 +161,13 @@ def _fp8_loss(arguments: argparse.Namespace) -> int:
     return conclude([line], console)
 
 
-def _draw_chart(lines: Sequence[Line], path: Path) -> None:
+def _draw_chart(lines: Sequence[Line], path: Path, *, of_jobs: bool) -> None:
     try:
         from benchmarks import plots
     except ImportError as error:
         sys.exit(f'A chart needs Matplotlib, from pip install ".[benchmarks]": {error}')
     try:
-        plots.save(plots.speed_ups(lines), path)
+        plots.save(plots.job_speed_ups(lines) if of_jobs else plots.speed_ups(lines), path)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot draw {path}: {error}")
 
@@ -175,11 +175,13 @@ def _draw_chart(lines: Sequence[Line], path: Path) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     machines, lines = read_results(arguments.files)
     if arguments.chart:
-        _draw_chart(lines, arguments.chart)
-    figures = pages.figures_of(machines, lines)
+        _draw_chart(lines, arguments.chart, of_jobs=False)
+    if arguments.job_chart:
+        _draw_chart(lines, arguments.job_chart, of_jobs=True)
     if arguments.update:
-        pages.update(arguments.update, figures)
+        pages.update(arguments.update, pages.figures_of(machines, lines))
     else:
+        figures = pages.report_of(machines, lines)
         print(*(f"### {title}\n\n{text}" for title, text in figures.items()), sep="\n\n")
     for line in lines:
         for failure in tables.failures(line):

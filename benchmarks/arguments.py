@@ -241,6 +241,7 @@ def _report_parser() -> argparse.ArgumentParser:
         help="prints no table, and rewrites those between <!-- figures: TITLE --> and <!-- end -->",
     )
     add("--chart", type=Path, metavar="FILE", help="draws the speed-ups, as .svg or .png")
+    add("--job-chart", type=Path, metavar="FILE", help="draws those of the README's whole jobs")
     return parser
 
 

@@ -2,10 +2,10 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import tables, targets
+from benchmarks import summaries, tables, targets
 from benchmarks.lines import Line
 from jax_nuvec.runtime.files import write_atomically
 
@@ -14,11 +14,28 @@ _START, _END = r"<!-- figures: (?P<title>.+?) -->", "<!-- end -->"
 _MARKED = re.compile(rf"(?P<start>{_START})(?P<rest>(?:(?!<!--).)*{_END})?", re.DOTALL)
 
 
-def figures_of(machines: Sequence[str], lines: Sequence[Line]) -> dict[str, str]:
-    """Markdown by title."""
-    every_table = tables.headline(lines), targets.summary(lines), *tables.tables_of(lines)
+def _by_title(machines: Iterable[str], every_table: Iterable[tables.Table]) -> dict[str, str]:
     filled = (table for table in every_table if table.rows)
     return {"machine": "\n\n".join(machines)} | {x.title: tables.as_markdown(x) for x in filled}
+
+
+def _distinct(machines: Sequence[str]) -> list[str]:
+    """Without our version, which a checkout shares with the last release, and without repeats."""
+    named = dict.fromkeys(re.sub(r", jax_nuvec [^,]*", "", machine) for machine in machines)
+    return [x for x in named if not any(other.startswith(f"{x}, ") for other in named)]
+
+
+def report_of(machines: Sequence[str], lines: Sequence[Line]) -> dict[str, str]:
+    """Markdown by title, with every row, the notes under the tables, and the targets."""
+    overview = summaries.headline(lines), summaries.summary(lines), targets.verdicts(lines)
+    return _by_title(machines, (*overview, *tables.tables_of(lines)))
+
+
+def figures_of(machines: Sequence[str], lines: Sequence[Line]) -> dict[str, str]:
+    """Markdown by title, for pages. The summary stands for the notes under the tables."""
+    condensed = summaries.headline(lines), summaries.summary(lines), summaries.random_shapes(lines)
+    in_full = (x for x in tables.tables_of(lines) if x.title != summaries.RANDOM_SUITE)
+    return _by_title(_distinct(machines), (*condensed, *(x._replace(notes=[]) for x in in_full)))
 
 
 def updated(page: str, figures: Mapping[str, str]) -> str:

@@ -12,7 +12,7 @@ from benchmarks.lines import Line, by_suite
 
 MODELS_SUITE, LOSS_SUITE = "models", "fp8-loss"
 SCIENCE_SUITE, TRANSFORMERS_SUITE, QUANTIZED_SUITE = "science", "transformers", "quantized"
-_WAYS = {
+WAYS = {
     "xla-plain": "XLA",
     "ours": "accelerate",
     "ours-outside": "accelerate, grad outside",
@@ -21,14 +21,9 @@ _WAYS = {
     "ours-tensor": "FP8, tensor",
     "ours-block": "FP8, block",
 }
-_HEADLINE_CASES = [
-    f"{dtype} {size}x{size}x{size} nn"
-    for dtype, size in (("f32", 4096), ("f32", 8192), ("tf32", 4096), ("bf16", 4096))
-]
-_HEADLINE_COLUMNS = "case", "TFLOP/s", "× JAX", "× cuBLAS", "error", "cuBLAS error"
 _TEXT_HEADINGS = (
     *("case", "plan", "method", "fastest", "constant", "constants"),
-    *("suite", "targets", "aim", "way", "weights"),
+    *("suite", "targets", "aim", "way", "weights", "product", "load", "dtype"),
 )
 
 
@@ -139,16 +134,6 @@ def _speed_row(line: Line, name: str) -> dict[str, str]:
     return row
 
 
-def headline(lines: Sequence[Line]) -> Table:
-    rows = [
-        _speed_row(line, "ours")
-        for line in lines
-        if line["suite"] in ("f32", "tf32", "square") and line["case"] in _HEADLINE_CASES
-    ]
-    rows.sort(key=lambda row: _HEADLINE_CASES.index(row["case"]))
-    return Table("headline", [{x: row[x] for x in _HEADLINE_COLUMNS} for row in rows], [])
-
-
 def _ours(lines: Sequence[Line]) -> list[tuple[Line, str]]:
     return [(line, name) for line in lines for name in line["contenders"] if name[:4] == "ours"]
 
@@ -229,7 +214,7 @@ def _transformer_row(line: Line, name: str) -> dict[str, str]:
     ratios = {} if name == "xla-plain" else ratios_of(line, name)
     return {
         "case": line["case"],
-        "way": _WAYS[name],
+        "way": WAYS[name],
         "ms": _cell(own, "ms", "{:.3f}".format),
         "spread": _cell(own, "spread", "{:.0%}".format),
         "× XLA": _cell(ratios, "JAX", "{:.2f}".format),
@@ -297,9 +282,7 @@ def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
         elif suite == SCIENCE_SUITE:
             yield Table(suite, list(map(_science_row, own)), [])
         elif suite == TRANSFORMERS_SUITE:
-            rows = [
-                _transformer_row(x, way) for x in own for way in _WAYS if way in x["contenders"]
-            ]
+            rows = [_transformer_row(x, way) for x in own for way in WAYS if way in x["contenders"]]
             yield Table(suite, rows, [])
         elif own[0]["is_timed"]:
             rows = [_speed_row(line, name) for line, name in _ours(own)]

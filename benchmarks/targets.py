@@ -1,20 +1,11 @@
 """What each suite must reach on an H100, what it aims for, and how recorded lines compare."""
 
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.lines import Line, by_suite
-from benchmarks.tables import Table, ratios_of
-
-Combine = Callable[[list[float]], float]
-_MEAN: Combine = statistics.geometric_mean
-
-
-def _ratio(lines: Sequence[Line], rival: str, combine: Combine) -> float | None:
-    """None unless there are lines, and each was timed beside the rival."""
-    ratios = [ratios_of(line).get(rival, 0.0) for line in lines]
-    return combine(ratios) if ratios and all(ratios) else None
+from benchmarks.summaries import MEAN, combined_ratio
+from benchmarks.tables import Table
 
 
 class Target(NamedTuple):
@@ -25,11 +16,11 @@ class Target(NamedTuple):
 
     def verdict(self, lines: Sequence[Line]) -> str:
         """The target in words, with a remark unless it is met."""
-        words, combine = f"{self.least:.2f}× {self.rival}", _MEAN
+        words, combine = f"{self.least:.2f}× {self.rival}", MEAN
         if self.rows is not None:
             words, combine = f"{words} on {self.rows or 'every row'}", min
         counted = [line for line in lines if (self.rows or "") in line["case"]]
-        if (measured := _ratio(counted, self.rival, combine)) is None:
+        if (measured := combined_ratio(counted, self.rival, combine)) is None:
             return f"{words} (not measured)"
         return words if measured >= self.least else f"{words} (**missed**: {measured:.3f})"
 
@@ -60,21 +51,12 @@ GOALS = {
 }
 
 
-def _row(suite: str, lines: Sequence[Line]) -> dict[str, str]:
-    figures = {
-        "× JAX": _ratio(lines, "JAX", _MEAN),
-        "worst": _ratio(lines, "JAX", min),
-        "× cuBLAS": _ratio(lines, "cuBLAS", _MEAN),
-    }
-    targets, aim = GOALS[suite]
-    return (
-        {"suite": suite, "rows": str(len(lines))}
-        | {heading: f"{ratio:.2f}" if ratio else "" for heading, ratio in figures.items()}
-        | {"targets": "; ".join(target.verdict(lines) for target in targets), "aim": aim}
-    )
-
-
-def summary(lines: Sequence[Line]) -> Table:
-    """A row for each suite that has goals and lines."""
+def verdicts(lines: Sequence[Line]) -> Table:
+    """A row for each suite that has goals and lines. `report` prints it, and no page holds it."""
     recorded = by_suite(lines)
-    return Table("summary", [_row(x, recorded[x]) for x in GOALS if x in recorded], [])
+    rows = [
+        {"suite": x, "targets": "; ".join(y.verdict(recorded[x]) for y in targets), "aim": aim}
+        for x, (targets, aim) in GOALS.items()
+        if x in recorded
+    ]
+    return Table("targets", rows, [])
