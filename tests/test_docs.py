@@ -12,11 +12,12 @@ from checks import ON_GPU, normals
 from flax import linen as nn
 
 import jax_nuvec as nv
-from benchmarks import pages
+from benchmarks import pages, whole_jobs
 from benchmarks.lines import read_results
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RECORDED = ROOT / "benchmarks/results/h100.jsonl"
 CODE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 CACHE_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
@@ -93,8 +94,14 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_tables_are_those_of_the_recorded_lines():
-    figures = pages.figures_of(*read_results([ROOT / "benchmarks/results/h100.jsonl"]))
+    figures = pages.figures_of(*read_results([RECORDED]))
     texts = {page.name: page.read_text("utf-8") for page in PAGES}
     stale = [name for name, text in texts.items() if pages.updated(text, figures) != text]
     assert stale == [], "run `make docs`"
     assert [x for x in figures if not any(f"figures: {x} -->" in y for y in texts.values())] == []
+
+
+def test_the_readmes_chart_is_that_of_the_recorded_lines():
+    groups = whole_jobs.charted(read_results([RECORDED])[1])
+    drawn = re.findall(r"> ([\d.]+)×<", (ROOT / "docs/jobs.svg").read_text("utf-8"))
+    assert drawn == [f"{x:.2f}" for bars in groups.values() for _, x in bars], "run `make docs`"
