@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from benchmarks import pages, quantized, tables
+from benchmarks import linalg, pages, quantized, tables
 from benchmarks.arguments import parse
 from benchmarks.calibration import commands as calibration
 from benchmarks.case import TUNED, Case
@@ -147,6 +147,10 @@ def _quantized(arguments: argparse.Namespace) -> int:
     return _jobs(tables.QUANTIZED_SUITE, quantized.jobs(arguments.shrink), arguments)
 
 
+def _linalg(arguments: argparse.Namespace) -> int:
+    return _jobs(tables.LINALG_SUITE, linalg.jobs(arguments.shrink), arguments)
+
+
 def _fp8_loss(arguments: argparse.Namespace) -> int:
     try:
         from benchmarks import fp8_loss
@@ -197,7 +201,12 @@ def main(words: Sequence[str]) -> int:
         steps = calibration.collect, calibration.compact, calibration.fit
         return {step.__name__: step for step in steps}[arguments.step](arguments)
     measuring = {"run": _run, "sweep": _sweep, "models": _models, "fp8-loss": _fp8_loss}
-    jobs = {"science": _science, "transformers": _transformers, "quantized": _quantized}
+    jobs = {
+        "science": _science,
+        "transformers": _transformers,
+        "quantized": _quantized,
+        "linalg": _linalg,
+    }
     return {**measuring, **jobs, "report": _report}[command](arguments)
 
 

@@ -181,6 +181,12 @@ def _quantized_parser() -> argparse.ArgumentParser:
     return _jobs_parser("quantized", "products with int4, int8, MXFP4 and FP8 weights")
 
 
+def _linalg_parser() -> argparse.ArgumentParser:
+    return _jobs_parser(
+        "linalg", "Cholesky factorisations, triangular solves and a Gaussian process"
+    )
+
+
 def _loss_parser() -> argparse.ArgumentParser:
     description = (
         "Trains a small transformer in bf16 and with each FP8 recipe. Compares the losses."
@@ -250,6 +256,7 @@ _OTHER_PARSERS = {
     "science": _science_parser,
     "transformers": _transformers_parser,
     "quantized": _quantized_parser,
+    "linalg": _linalg_parser,
     "fp8-loss": _loss_parser,
     "sweep": _sweep_parser,
     "calibrate": _calibrate_parser,

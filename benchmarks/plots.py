@@ -21,6 +21,7 @@ _NOISE = 0.03
 _SUITES = {
     **summaries.PRODUCT_SUITES,
     tables.SCIENCE_SUITE: "science, over plain XLA",
+    tables.LINALG_SUITE: "linalg, over plain XLA",
     tables.TRANSFORMERS_SUITE: "transformers, over plain XLA",
     tables.MODELS_SUITE: "whole models, over plain XLA",
 }

@@ -12,6 +12,7 @@ from benchmarks.lines import Line, by_suite
 
 MODELS_SUITE, LOSS_SUITE = "models", "fp8-loss"
 SCIENCE_SUITE, TRANSFORMERS_SUITE, QUANTIZED_SUITE = "science", "transformers", "quantized"
+LINALG_SUITE = "linalg"
 WAYS = {
     "xla-plain": "XLA",
     "ours": "accelerate",
@@ -207,7 +208,7 @@ def _science_row(line: Line) -> dict[str, str]:
     }
 
 
-def _transformer_row(line: Line, name: str) -> dict[str, str]:
+def _way_row(line: Line, name: str) -> dict[str, str]:
     own = line["contenders"][name]
     kernels = [plan["kernel"] for plan in (own, *own.get("later_plans", ())) if "kernel" in plan]
     left, temporary = kernels.count("xla"), own.get("temporary_bytes")
@@ -281,8 +282,8 @@ def tables_of(lines: Sequence[Line]) -> Iterator[Table]:
             yield Table(suite, [row for line in own for row in _quantized_rows(line)], [])
         elif suite == SCIENCE_SUITE:
             yield Table(suite, list(map(_science_row, own)), [])
-        elif suite == TRANSFORMERS_SUITE:
-            rows = [_transformer_row(x, way) for x in own for way in WAYS if way in x["contenders"]]
+        elif suite in (TRANSFORMERS_SUITE, LINALG_SUITE):
+            rows = [_way_row(x, way) for x in own for way in WAYS if way in x["contenders"]]
             yield Table(suite, rows, [])
         elif own[0]["is_timed"]:
             rows = [_speed_row(line, name) for line, name in _ours(own)]

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from benchmarks import tables
 from benchmarks.lines import Line, by_suite
 from benchmarks.summaries import RANDOM_SUITE
-from benchmarks.tables import MODELS_SUITE, QUANTIZED_SUITE, SCIENCE_SUITE, TRANSFORMERS_SUITE
+from benchmarks.tables import (
+    LINALG_SUITE,
+    MODELS_SUITE,
+    QUANTIZED_SUITE,
+    SCIENCE_SUITE,
+    TRANSFORMERS_SUITE,
+)
 
 Bar = tuple[str, float]
 
@@ -80,7 +86,7 @@ def _way_of(line: Line, name: str) -> str:
     """What the suite's table calls a contender."""
     if line["suite"] == QUANTIZED_SUITE:
         return name.partition("-")[2] or "bf16"
-    return tables.WAYS[name] if line["suite"] == TRANSFORMERS_SUITE else ""
+    return tables.WAYS[name] if line["suite"] in (TRANSFORMERS_SUITE, LINALG_SUITE) else ""
 
 
 def every_way(line: Line) -> Iterator[Bar]:

@@ -1,4 +1,4 @@
-"""The jobs that are one product: complex, symmetric, or of decaying matrices."""
+"""The jobs that are one product: large, complex, symmetric, or of decaying matrices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +69,7 @@ def jobs(shrink: int) -> list[Job]:
     large = cube(4096)
     both_complex = _normal(large, _COMPLEX, _COMPLEX)
     return [
+        *(_job("f32", x, _normal(x, jnp.float32, jnp.float32)) for x in (large, cube(8192))),
         _complex(cube(1024)),
         _job("c64", large, both_complex),
         _job("c64 in tf32", cube(4096, "tf32"), both_complex),

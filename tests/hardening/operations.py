@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import losses
 import numpy as np
+import triangles
 from checks import (
     DTYPES,
     F32_SUM,
@@ -256,6 +257,37 @@ def expert_layer(dice):
     )
 
 
+def _system(dice):
+    """A dtype, and the shape of a batch of diagonals. Half have several blocks."""
+    (order,), dtype = dice.sizes(dice.choice([200, 1500])), dice.choice([f32, f32, c64])
+    order += dice.choice([0, 128, 512]) if order < 128 else 0
+    return dtype, (*dice.choice([(), (), (3,)] if order < 700 else [()]), order)
+
+
+def _computed(x):
+    """A copy that a kernel may overwrite."""
+    return jax.lax.optimization_barrier(x)
+
+
+def cholesky(dice):
+    (dtype, shape), given = _system(dice), dice.choice([_computed, lambda x: x])
+    a = triangles.positive_definite(dice.rng, *shape, dtype=dtype)
+    a = triangles.badly_scaled(dice.rng, a, dice.choice([0, 20]))
+    factor = functools.partial(nv.linalg.cholesky, symmetrize_input=False)
+    triangles.assert_factors(dice.run(lambda a: factor(given(a)), triangles.only(a)), a)
+
+
+def triangular_solve(dice):
+    (dtype, shape), given = _system(dice), dice.choice([_computed, lambda x: x])
+    kept = {x: dice.random() < 0.5 for x in ("lower", "unit_diagonal")}
+    how = kept | {x: dice.random() < 0.5 for x in ("left_side", "transpose_a", "conjugate_a")}
+    a = triangles.triangle(dice.rng, *shape, dtype=dtype)
+    b = normal(dice.rng, (*shape, *dice.sizes(700)), dtype)
+    b = b if how["left_side"] else b.mT
+    solve = nv.accelerate(lambda a, b: jax.lax.linalg.triangular_solve(a, given(b), **how))
+    triangles.assert_solves(dice.run(solve, triangles.only(a, **kept), b), a, b, **how)
+
+
 FP8_OPERATIONS = quantize, scaled_matmul, fp8_step
 OPERATIONS = (
     *(matmul, matmul, gemm, linear, gated_linear, ragged_step, elementwise, row_sum),
@@ -266,10 +298,14 @@ OPERATIONS = (
 # They take the seeds from here on, so that the sanitizers' earlier seeds keep their problems.
 FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm, gram)
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
-FIRST_LOSS_SEED, FIRST_EXPERTS_SEED, SEED_COUNT = 2800, 2950, 3050
+FIRST_LOSS_SEED, FIRST_EXPERTS_SEED = 2800, 2950
+FIRST_LINALG_SEED, LINALG_OPERATIONS = 3050, (cholesky, triangular_solve)
+SEED_COUNT = 3250
 
 
 def operation_of(seed):
+    if seed >= FIRST_LINALG_SEED:
+        return LINALG_OPERATIONS[seed % len(LINALG_OPERATIONS)]
     if seed >= FIRST_EXPERTS_SEED:
         return expert_layer
     if seed >= FIRST_LOSS_SEED:

@@ -2,6 +2,7 @@
 
 import random
 
+import triangles
 from problems import crowded, draw_plan
 
 from jax_nuvec.gemm.planner import candidates
@@ -32,6 +33,15 @@ def use_random_plans(seed, monkeypatch):
         print(plans[-1].choice)
         return plans[-1]
 
+    def plans_of_update(problem, device, constraints):
+        """One, with each kernel and method as likely as another."""
+        kinds = {}
+        for plan in candidates(problem, device, constraints):
+            kinds.setdefault((plan.choice.kernel, plan.choice.method.name), []).append(plan)
+        dice = random.Random(f"{seed} {problem.k}")
+        return [dice.choice(dice.choice(list(kinds.values())))] if kinds else []
+
+    triangles.plan_products_by(plans_of_update, monkeypatch)
     for module in lowering, ragged_lowering, kernel_steps:
         monkeypatch.setattr(module, "choose_plan", choose_plan)
     monkeypatch.setattr(lowering, "is_worth_one_kernel", lambda *task: any(candidates(*task)))

@@ -11,6 +11,7 @@ from fp8_checks import fp8_hardware  # noqa: F401
 from hardening import initcheck
 from hardening.operations import (
     FIRST_EXPERTS_SEED,
+    FIRST_LINALG_SEED,
     FIRST_LOSS_SEED,
     FIRST_SCIENCE_SEED,
     FIRST_TRAINING_SEED,
@@ -30,6 +31,7 @@ def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         sample = *range(len(OPERATIONS)), *range(FIRST_SCIENCE_SEED, FIRST_SCIENCE_SEED + 3)
         sample += FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 1, FIRST_LOSS_SEED, FIRST_EXPERTS_SEED
+        sample += FIRST_LINALG_SEED, FIRST_LINALG_SEED + 1
         metafunc.parametrize(
             "seed", range(SEED_COUNT) if metafunc.config.getoption("--harden") else sample
         )
