@@ -24,6 +24,8 @@ from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.cross_entropy.folding import FoldingHead
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for
 from jax_nuvec.ops.fp8.own_kernel import OwnPlan
+from jax_nuvec.ops.linalg.blocks import Factor, Finish, Substitute
+from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.runtime.device import TARGETS
 from jax_nuvec.runtime.nvrtc import compile_kernel
 from jax_nuvec.runtime.program import TensorMap
@@ -34,13 +36,18 @@ H100 = TARGETS["sm_90"]
 CUBE = 4096, 4096, 4096
 
 
+def log_without_spills(kernel):
+    log = compile_kernel(kernel).log
+    assert "0 bytes stack frame, 0 bytes spill stores" in re.findall(
+        r"\d+ bytes stack frame, \d+ bytes spill stores", log
+    ), log
+    assert "C75" not in log
+    return log
+
+
 def assert_compiles_cleanly(plan, device):
     for kernel in gemm_program(plan, device).kernels:
-        log = compile_kernel(kernel).log
-        assert "0 bytes stack frame, 0 bytes spill stores" in re.findall(
-            r"\d+ bytes stack frame, \d+ bytes spill stores", log
-        ), log
-        assert "C75" not in log
+        log = log_without_spills(kernel)
         if "wgmma" in kernel.name and isinstance(hopper := plan.kernel, WgmmaPlan):
             # setmaxnreg waits forever for registers that the block was not launched with.
             producer, consumer = hopper.registers
@@ -285,3 +292,16 @@ def test_a_quantised_weight(packing, m, target, kernel):
     plan = choose_plan(replace(bare, b=b, gate=b if m < 32 else None).numbered(), TARGETS[target])
     assert plan.choice.kernel == kernel
     assert_compiles_cleanly(plan, TARGETS[target])
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm_90", "f32"), ("sm_86", "f32"), ("sm_90", "c64")]
+)
+def test_the_kernels_of_a_diagonal_block(target, dtype):
+    device, matrix = TARGETS[target], replace(make_problem("f32", *CUBE).a, dtype=dtype)
+    system = System.of_cholesky(1, matrix, replace(matrix, buffer=1))
+    solve, span = replace(system, triangle=matrix), range(system.block_order)
+    for step in Factor(system, matrix, span), Substitute(solve, matrix, span, span), Finish(system):
+        (launch,) = step.launches(device, is_last=False)
+        assert launch.shared_bytes <= device.shared_bytes
+        log_without_spills(launch.kernel)

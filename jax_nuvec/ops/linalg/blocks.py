@@ -13,6 +13,8 @@ from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
 _THREADS, _WARP = 256, 32
+# Every thread then loads at least one element.
+_LEAST_ORDER = 16
 _LANES, _SIDES_PER_WARP, _PIVOT_BYTES = 8, 8, 16
 # From the instructions between one unknown and the next: their latency, and their count for a warp.
 _FACTOR_CYCLES, _SUBSTITUTION_CYCLES, _SUBSTITUTION_ISSUES = 300, 90, 50
@@ -35,7 +37,7 @@ class Step(ABC):
 
 def _held_order(system: System) -> int:
     """One for all of a system's blocks, so that a short last one needs no kernel of its own."""
-    return power_of_two_from(system.order, _LANES, system.block_order)
+    return power_of_two_from(system.order, _LEAST_ORDER, system.block_order)
 
 
 def _tile_bytes(system: System, rows: int) -> int:

@@ -16,7 +16,7 @@ from jax_nuvec.gemm.planner import Constraints
 from jax_nuvec.gemm.problem import CACHE_LINE, Matrix, ceil_div, round_up
 from jax_nuvec.ops.base.lowering import NoKernel
 from jax_nuvec.ops.linalg.blocks import Factor, Finish, Step, Substitute
-from jax_nuvec.ops.linalg.system import System, block_of
+from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.ops.linalg.updates import Planner, Subtraction, Update
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address, Program
@@ -122,30 +122,19 @@ class _Recursion:
         if workspace.offset > self.limit:
             return []
 
-        def of_rows(*parts: range, has_square: bool = False) -> Sequence[Update]:
-            updates = []
-            for part in filter(None, parts):
-                subtraction = Subtraction(
-                    system.matrices,
-                    block_of(system.result, part, solved),
-                    block_of(system.triangle, span, solved),
-                    block_of(source, part, span),
-                    block_of(target, part, span),
-                    is_symmetric=has_square and part == span,
-                )
-                room = self.limit - workspace.offset
-                if not (
-                    plan := self.planner.plan(subtraction.problem, room, overwrites=overwrites)
-                ):
-                    return []
-                updates.append(Update(subtraction, plan, workspace))
-            return updates
+        def planned(*parts: Subtraction) -> Sequence[Update]:
+            room, needed = self.limit - workspace.offset, [x for x in parts if x.rows]
+            plans = [self.planner.plan(x.problem, room, overwrites=overwrites) for x in needed]
+            updates = [Update(x, y, workspace) for x, y in zip(needed, plans, strict=True) if y]
+            return updates if all(plans) else []
 
-        ways = [of_rows(rows)]
+        whole = Subtraction(system, source, target, rows, solved, span)
+        ways = [planned(whole)]
         is_wide = len(span) >= _SYMMETRIC_BLOCKS * system.block_order
         # A mirrored product never overwrites, and has other bits than a whole one.
         if system.is_cholesky and is_wide and not (overwrites or self.is_invariant):
-            ways.append(of_rows(span, rows[len(span) :], has_square=True))
+            square = replace(whole, rows=span, is_symmetric=True)
+            ways.append(planned(square, replace(whole, rows=rows[len(span) :])))
         return min(ways, key=self._microseconds)
 
 

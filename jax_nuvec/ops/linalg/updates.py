@@ -1,6 +1,6 @@
 """The products that subtract solved columns from pending ones, and the choice of their plans."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jax_nuvec.gemm.cost import estimate
@@ -9,6 +9,7 @@ from jax_nuvec.gemm.planner import Constraints, build_within_limit, candidates
 from jax_nuvec.gemm.problem import Matrix, Output, Problem
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.linalg.blocks import Step
+from jax_nuvec.ops.linalg.system import System, block_of
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address, Launch
 
@@ -19,22 +20,31 @@ _REUSE_SHARE, _REUSE_US, _FLOPS_PER_REUSE_US = 1.1, 2.0, 2e9
 
 @dataclass(frozen=True)
 class Subtraction:
-    """`target = source - a @ b.T`, of blocks that start on multiples of a cache line."""
+    """`target = source - result[:, solved] @ triangle[span, solved].T`, in some rows of `span`."""
 
-    matrices: int
-    a: Matrix
-    b: Matrix
+    system: System
     source: Matrix
     target: Matrix
+    rows: range
+    solved: range
+    span: range
     is_symmetric: bool = False
+
+    @property
+    def blocks(self) -> tuple[Matrix, ...]:
+        """In the order of the problem's buffers. Each is as aligned as its whole matrix."""
+        return (
+            block_of(self.system.result, self.rows, self.solved),
+            block_of(self.system.triangle, self.span, self.solved),
+            *(block_of(x, self.rows, self.span) for x in (self.source, self.target)),
+        )
 
     @property
     def problem(self) -> Problem:
         """As if each block began a buffer of its own, so that equal blocks share a plan."""
-        blocks = self.a, self.b, self.source, self.target
-        a, b, source, target = (replace(x, offset_bytes=0) for x in blocks)
-        outputs = (Output(target, "x0 - sum"),)
-        problem = Problem((self.matrices,), a, b, outputs, inputs=(source,)).numbered()
+        a, b, source, target = (replace(x, offset_bytes=0) for x in self.blocks)
+        batch, outputs = (self.system.matrices,), (Output(target, "x0 - sum"),)
+        problem = Problem(batch, a, b, outputs, inputs=(source,)).numbered()
         return problem.of_one_array() if self.is_symmetric else problem
 
 
@@ -48,11 +58,10 @@ class Update(Step):
         return estimate(self.plan, device)
 
     def launches(self, device: Device, *, is_last: bool) -> list[Launch]:
-        x = self.subtraction
-        starts = [Address(y.buffer, y.offset_bytes) for y in (x.a, x.b, x.source, x.target)]
+        starts = [Address(x.buffer, x.offset_bytes) for x in self.subtraction.blocks]
         # Only a kernel that waits is sure to see what this call's earlier kernels have written.
         steps = gemm_program(self.plan, device, overlaps_passes=False).steps
-        return [y.relocated([*starts, self.workspace]) for y in steps if isinstance(y, Launch)]
+        return [x.relocated([*starts, self.workspace]) for x in steps if isinstance(x, Launch)]
 
     @property
     def workspace_end(self) -> int:
@@ -65,7 +74,7 @@ class Planner:
     def __init__(self, device: Device, constraints: Constraints, average_flops: float) -> None:
         self._device, self._constraints = device, constraints
         self._slack_us = _REUSE_US + average_flops / _FLOPS_PER_REUSE_US
-        self._searched: dict[object, Sequence[Choice]] = {}
+        self._searched: dict[object, list[Choice]] = {}
         self._used: dict[Choice, None] = {}
 
     def _fastest(self, plans: Iterable[Plan | None]) -> Plan | None:

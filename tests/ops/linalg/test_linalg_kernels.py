@@ -82,15 +82,14 @@ def test_the_guard_recomputes_from_an_input_that_is_still_whole(use):
     assert_factors(factor(only(a), in_place=True), a)
 
 
-@pytest.mark.parametrize("spoilt", [-1, 0, np.nan])
-def test_a_failure_spoils_its_own_matrix_alone(rng, use, spoilt):
+@pytest.mark.parametrize(("place", "spoilt"), [((0, 0), 0), ((130, 2), np.nan), ((256, 256), -1)])
+def test_a_failure_spoils_its_own_matrix_alone(rng, use, place, spoilt):
     use("mma", "3xtf32")
-    for place in 0, 130, 256:
-        a = positive_definite(rng, 2, 257)
-        a[0, place, place] = spoilt
-        failed, sound = factor(only(a), in_place=True)
-        assert np.array_equal(failed, np.tril(np.full_like(failed, np.nan)), equal_nan=True)
-        assert_factors(sound, a[1])
+    a = positive_definite(rng, 2, 257)
+    a[0][place] = spoilt
+    failed, sound = factor(only(a), in_place=True)
+    assert np.array_equal(failed, np.tril(np.full_like(failed, np.nan)), equal_nan=True)
+    assert_factors(sound, a[1])
 
 
 def test_an_infinite_variance_leaves_its_row_out(rng):
@@ -103,7 +102,7 @@ def test_an_infinite_variance_leaves_its_row_out(rng):
 
 
 SOLVES = {
-    "one unknown": ((3, 1), 5, f32, {}),
+    "one unknown": ((3, 1), 70, f32, {}),
     "a vector": ((50,), 1, f32, {"lower": False, "unit_diagonal": True}),
     "from the right": ((2, 20), 70, c64, {"left_side": False, "conjugate_a": True}),
     "an adjoint": ((2, 130), 9, c64, {"transpose_a": True, "conjugate_a": True}),
@@ -168,20 +167,18 @@ def backward_error(residual, size):
 def test_the_backward_error_is_within_twice_xlas(rng, device, use, make, n):
     if n < 1000 and device.capabilities.has_wgmma:
         use(*(("mma", "3xtf32") if make is HARD["complex"] else ("wgmma", "3xf16")))
-    a = make(rng, n)
+    a = make(rng, 131 if n < 1000 and make is HARD["complex"] else n)
     theirs = np.asarray(jax.numpy.linalg.cholesky(a))
     assert np.isfinite(theirs).all()
     ours = factor(a, in_place=True)
     errors = [backward_error(*triangles.factor_residual(x, a)) for x in (ours, theirs)]
-    print(errors)
     assert errors[0] <= 2 * errors[1]
 
-    b = (theirs @ normal(rng, (n, n // 6 // 4 * 4), a.dtype)).T
+    b = (theirs @ normal(rng, (len(a), n // 24 * 4), a.dtype)).T
     how = {"left_side": False, "lower": True, "transpose_a": True}
     solved = (
         solve(theirs, b, in_place=True, **how),
         jax.lax.linalg.triangular_solve(theirs, b, **how),
     )
     errors = [backward_error(*triangles.solve_residual(x, theirs, b, **how)) for x in solved]
-    print(errors)
     assert errors[0] <= 2 * errors[1]

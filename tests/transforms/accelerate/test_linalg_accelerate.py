@@ -1,0 +1,113 @@
+"""`accelerate` over lax's factorisations and triangular solves."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import numpy as np
+import pytest
+from checks import assert_like_float64, c64, like, normal, normals, widened
+from jax import lax
+from triangles import assert_solves, only, positive_definite, triangle
+
+import jax_nuvec as nv
+from benchmarks.linalg import negative_log_likelihood
+
+OURS = "cholesky", "triangular_solve"
+
+
+def kernels_of(fn, *arrays):
+    return [x.kernel for x in nv.explain(fn)(*arrays) if x.notes and x.notes[0].startswith("a ")]
+
+
+@pytest.mark.parametrize("is_outside", [False, True], ids=["grad inside", "grad outside"])
+def test_a_gaussian_process_is_differentiated(rng, is_outside):
+    plain = jax.grad(negative_log_likelihood)
+    ours = jax.grad(nv.accelerate(negative_log_likelihood)) if is_outside else nv.accelerate(plain)
+    arrays = np.ones(3, np.float32), *normals(rng, (140, 2), (140,))
+    assert kernels_of(ours, *arrays) == ["cholesky", *["triangular_solve"] * 4]
+    assert_like_float64(jax.jit(ours)(*arrays), plain, *arrays, terms=140)
+
+
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_a_solve_from_the_right_with_its_derivative_and_a_mapped_b(rng, transpose_a):
+    how = {"left_side": False, "lower": True, "transpose_a": transpose_a, "conjugate_a": True}
+    plain = functools.partial(lax.linalg.triangular_solve, **how)
+    a, b = triangle(rng, 6, dtype=c64), normal(rng, (4, 3, 6), c64)
+
+    def program(solve, a):
+        return jax.vjp(jax.vmap(solve, (None, 0)), a, b)
+
+    (x, ours), (_, theirs) = program(nv.accelerate(plain), only(a)), program(plain, a)
+    assert_solves(np.asarray(x), a, b, **how)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), ours(b), theirs(b))
+
+
+def test_the_solves_after_an_lu_are_taken(rng):
+    a, b = positive_definite(rng, 20) + normal(rng, (20, 20)) / 20, normal(rng, (20, 3))
+    solve = nv.accelerate(jnp.linalg.solve)
+    assert kernels_of(solve, a, b) == ["triangular_solve"] * 2
+    np.testing.assert_allclose(jax.jit(solve)(a, b), np.linalg.solve(widened(a), b), atol=1e-5)
+
+
+def test_lax_no_longer_masks_the_factor(rng):
+    factor = nv.accelerate(functools.partial(lax.linalg.cholesky, symmetrize_input=False))
+    text = str(jax.make_jaxpr(factor)(like(2, 5, 5)))
+    assert "nuvec_cholesky" in text
+    assert "select_n" not in text
+
+
+def test_another_mask_is_kept(rng):
+    def strictly_lower(a):
+        factor = lax.linalg.cholesky_p.bind(a)
+        return lax.select(jnp.tri(5, k=-1, dtype=bool), factor, jnp.zeros_like(factor))
+
+    a = positive_definite(rng, 5)
+    np.testing.assert_allclose(nv.accelerate(strictly_lower)(a), strictly_lower(a), atol=1e-6)
+
+
+def test_strict_lets_other_dtypes_stay_with_xla(rng):
+    a = widened(positive_definite(rng, 5))
+    with jax.enable_x64(True):
+        factor = nv.accelerate(jnp.linalg.cholesky)
+        np.testing.assert_allclose(factor(a), np.linalg.cholesky(a), rtol=1e-12)
+        assert nv.explain(factor)(a)[0].reason == "no kernel takes float64"
+
+
+_solve = functools.partial(jsl.solve_triangular, lower=True)
+
+
+@pytest.mark.usefixtures("hopper", "allow_fall_back")
+@pytest.mark.parametrize(
+    ("fn", "shapes", "reason"),
+    [
+        (jnp.linalg.cholesky, [(8192, 8192)], None),
+        (jnp.linalg.cholesky, [(2048, 2048)], "XLA is expected to be as fast"),
+        (jnp.linalg.cholesky, [(4096, 64, 64)], "the matrix has fewer than 1024 rows"),
+        (_solve, [(4096, 4096), (4096, 4096)], None),
+        (_solve, [(16384, 16384), (16384,)], "there are fewer than 256 right-hand sides"),
+    ],
+)
+def test_only_large_systems_are_taken_at_any_precision(fn, shapes, reason):
+    (record,) = nv.explain(nv.accelerate(fn, precision="bfloat16"))(*(like(*x) for x in shapes))
+    assert record.reason == reason
+    assert (record.kernel in OURS, record.method) == ((False, None) if reason else (True, "3xf16"))
+
+
+@pytest.mark.usefixtures("allow_fall_back")
+def test_an_unmeasured_card_leaves_them():
+    with nv.options(target="sm_80"):
+        (record,) = nv.explain(nv.accelerate(jnp.linalg.cholesky))(like(8192, 8192))
+    assert record.reason == "no gain has been measured on the A100"
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_explain_lists_those_that_accelerate_has_not_seen(target):
+    with nv.options(target=target):
+        report = nv.explain(lambda a, b: _solve(jnp.linalg.cholesky(a), b))(like(6, 6), like(6, 2))
+    assert [(x.kernel, x.m, x.n, x.k, x.reason, *x.notes) for x in report] == [
+        ("xla", 6, 6, 6, "accelerate has not seen it", "a Cholesky factorisation"),
+        ("xla", 6, 2, 6, "accelerate has not seen it", "a triangular solve"),
+    ]
+    assert f"of {6**3 // 3 + 6 * 6 * 2} FLOPs" in repr(report)
