@@ -26,13 +26,10 @@ def _batch_cholesky(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, how
     return cholesky(how, jnp.moveaxis(operands[0], axes[0], 0)), 0
 
 
-def _batch_solve(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, how: Solve
-) -> Any:
+def _batch_solve(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, how: Solve) -> Any:
     """With one triangle for all, the examples are further right-hand sides."""
     (b, a), (b_axis, a_axis) = operands, axes
-    # An explicit mesh axis may divide a batch, but not the right-hand sides.
-    if a_axis is not None or axis_data.explicit_mesh_axis:
+    if a_axis is not None:
         return solve(how, *jax.vmap(lambda b, a: (a, b), tuple(axes))(b, a)), 0
     place = b.ndim - (2 if how.left_side else 3)
     b = jnp.moveaxis(b, b_axis, place)

@@ -3,9 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from checks import normal, widened
-from meshes import compile_and_watch, cpu_mesh, place, traffic
+from meshes import compile_and_watch, place, traffic
 from triangles import assert_factors, assert_solves, positive_definite, triangle
 
 import jax_nuvec as nv
@@ -44,17 +43,12 @@ def test_mapped_right_hand_sides_stay_where_they_are(rng, mesh):
     assert not moved
 
 
-def test_a_divided_triangle_is_gathered_on_an_automatic_mesh(rng):
-    mesh, a, b = cpu_mesh(jax.sharding.AxisType.Auto), triangle(rng, 6), normal(rng, (6, 8))
+def test_a_divided_triangle_is_gathered(rng, mesh):
+    a, b = triangle(rng, 6), normal(rng, (6, 8))
     arrays = place(mesh, a, "x"), place(mesh, b, None, "y")
     x, moved = run(nv.linalg.solve_triangular, mesh, *arrays)
     assert_solves(x, a, b, lower=False)
     assert moved == {"all-gather": a.nbytes / 2}
-
-
-def test_a_divided_triangle_is_refused_on_an_explicit_mesh(rng, explicit_mesh):
-    with pytest.raises(Exception, match="must be unsharded on non-batch dimensions"):
-        nv.linalg.solve_triangular(place(explicit_mesh, triangle(rng, 6), "x"), normal(rng, 6))
 
 
 def test_explain_gives_one_devices_shard(explicit_mesh):
