@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_nuvec.ops.base.settings import Options
@@ -31,7 +32,8 @@ class Solve:
 
 
 def cholesky(a: jax.Array, *, how: Cholesky) -> jax.Array:
-    return lax.linalg.cholesky(a, symmetrize_input=False)
+    # On jax 0.10, the mask of `lax.linalg.cholesky` raises for a batch on an explicit mesh.
+    return jnp.tril(lax.linalg.cholesky_p.bind(a))
 
 
 def solve(b: jax.Array, a: jax.Array, *, how: Solve) -> jax.Array:
