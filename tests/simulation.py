@@ -226,9 +226,11 @@ def run_plan(plan, device, operands, result):
     sunk = [(x.matrix, of_own_groups(y)) for x, y in zip(problem.sinks, values, strict=False)]
     for array in problem.quantized:
         sunk += _quantized(array, of_own_groups(_apply(array.expression, acc, *others)))
-    assert [x.buffer - len(operands) for x, _ in sunk] == list(range(len(likes)))
+    places = [x.buffer - len(operands) for x, _ in sunk]
+    # The halves of a pair share a buffer.
+    assert list(dict.fromkeys(places)) == list(range(len(likes)))
     assert problem.workspace_buffer == len(operands) + len(likes)
-    for place, (matrix, value) in enumerate(sunk):
+    for place, (matrix, value) in zip(places, sunk, strict=True):
         assert likes[place].dtype == (JAX_DTYPES | FP8_DTYPES)[matrix.dtype]
         written[place] = write(written[place], matrix, value)
     return structure.unflatten(
