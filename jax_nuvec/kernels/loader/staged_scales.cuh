@@ -18,15 +18,14 @@ struct StagedScales {
   template <int ROWS_PER_SCALE>
   static void load(const Matrix<const f32>& scales, const Batch& batch, const Span& rows,
                    const Range& steps, PipelineState& pipeline, u32 offset) {
-    const f32* block = scales.address(batch, 0, steps.first);
 #pragma unroll 1
-    for (u32 left = steps.count; left > 0; --left, block += scales.column_stride) {
+    for (u32 step = 0; step < steps.count; ++step) {
       pipeline.empty().wait(pipeline.phase ^ 1);
 #pragma unroll 1
       for (u32 index = lane_index(); index < COUNT; index += WARP) {
         const Index row = rows.first + rows.clamp(index * SHARED);
         async_copy::start<4>(pipeline.scales() + 4 * (offset + place(index)),
-                             block + row / ROWS_PER_SCALE * scales.row_stride, true);
+                             scales.address(batch, row / ROWS_PER_SCALE, steps.first + step), true);
       }
       pipeline.full().arrive_after_copies();
       pipeline.advance();
