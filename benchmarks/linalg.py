@@ -13,6 +13,7 @@ from benchmarks.jobs.job import Job, program
 from benchmarks.operands import Operands
 
 _FEATURES = 8
+_WIDTH = 60  # 30 length scales
 _ORDERS = 64, 256, 1024, 2048, 4096, 6144, 8192, 16384
 _LARGEST_ORDER, _FEW_SIDES = 32768, 256
 
@@ -40,6 +41,16 @@ def _cholesky(*shape: int, dtype: Any = jnp.float32) -> Job:
         return (_drawn_covariance(key, shape, dtype),)
 
     name = _name("cholesky", shape, dtype)
+    return program(name, jnp.linalg.cholesky, draw, "highest", direct=nv.linalg.cholesky)
+
+
+def _short_length_scale(order: int) -> Job:
+    """Most entries are tiny beside their row's largest, so the guard redoes most tiles."""
+
+    def draw(key: jax.Array) -> Operands:
+        return (_covariance(jax.random.uniform(key, (order, 2), maxval=_WIDTH)),)
+
+    name = f"cholesky f32 {order}, short length scale"
     return program(name, jnp.linalg.cholesky, draw, "highest", direct=nv.linalg.cholesky)
 
 
@@ -80,6 +91,7 @@ def jobs(shrink: int) -> list[Job]:
     orders, few = list(dict.fromkeys(map(shrunk, _ORDERS))), shrunk(_FEW_SIDES)
     every = [
         *map(_cholesky, [*orders, shrunk(_LARGEST_ORDER)]),
+        *(_short_length_scale(shrunk(x)) for x in (6144, 16384)),
         _cholesky(shrunk(8192), dtype=jnp.complex64),
         _cholesky(shrunk(64), shrunk(1024)),
         *(_solve(x, sides=x) for x in orders),

@@ -1,5 +1,6 @@
 """A product as the kernels see it: a batch of strided matrices."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -122,7 +123,7 @@ class Matrix:
             embedding=embedding,
         )
 
-    @property
+    @functools.cached_property
     def as_complex(self) -> Self:
         """Undoes `embedded`."""
         assert self.embedding
@@ -194,7 +195,7 @@ class Matrix:
             return self.as_complex.is_row_major
         return self.column_stride == 1 or self.row_stride != 1
 
-    @property
+    @functools.cached_property
     def as_stored(self) -> Self:
         """This matrix or its transpose, whichever has contiguous rows."""
         if self.embedding:
@@ -202,7 +203,7 @@ class Matrix:
             return replace(parts, conjugated=False, embedding=None)
         return self if self.is_row_major else self.transposed
 
-    @property
+    @functools.cached_property
     def alignment(self) -> int:
         """The bytes, up to a cache line, on a multiple of which every stored row starts."""
         strides = self.as_stored.row_stride, *self.batch_strides

@@ -19,7 +19,7 @@ def is_lax_linalg(eqn: Any) -> bool:
     return eqn.primitive in (lax.linalg.cholesky_p, lax.linalg.triangular_solve_p)
 
 
-def as_ours(eqn: Any, options: Options) -> JaxprEqn:
+def _as_ours(eqn: Any, options: Options) -> JaxprEqn:
     if eqn.primitive is lax.linalg.cholesky_p:
         how = Cholesky(options, is_optional=True)
         return eqn.replace(primitive=cholesky_p, params={"how": how})
@@ -52,12 +52,18 @@ def _masks_as_lax_does(eqn: JaxprEqn, factor: Var, writers: dict[Var, JaxprEqn])
     return _expression(eqn.outvars[0], writers, factor) == expected
 
 
+def triangle_of(dot: JaxprEqn, jaxpr: Jaxpr) -> Any:
+    """Its operand, if the jaxpr also solves by it, as the derivative of a factorisation does."""
+    triangles = [x.invars[1] for x in jaxpr.eqns if x.primitive is solve_p]
+    return next((x for x in dot.invars if any(x is y for y in triangles)), None)
+
+
 def with_our_linalg(jaxpr: Jaxpr, options: Options) -> Jaxpr:
     """lax zeroes a factor's upper triangle in a pass of its own, which ours does not need."""
     if not any(map(is_lax_linalg, jaxpr.eqns)):
         return jaxpr
     writers = _writers(jaxpr)
-    eqns = {id(x): as_ours(x, options) if is_lax_linalg(x) else x for x in jaxpr.eqns}
+    eqns = {id(x): _as_ours(x, options) if is_lax_linalg(x) else x for x in jaxpr.eqns}
     for eqn in (x for x in jaxpr.eqns if x.primitive is lax.linalg.cholesky_p):
         (factor,) = eqn.outvars
         readers = [x for x in jaxpr.eqns if any(y is factor for y in x.invars)]

@@ -1,5 +1,6 @@
 """Derivatives of a factorisation and of a solve, which are more solves and products."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,34 +11,53 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_nuvec.ops.base.contraction import Contraction
+from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.primitive import multiply
 from jax_nuvec.ops.dot.reference import Product
 from jax_nuvec.ops.linalg.primitive import cholesky, cholesky_p, solve, solve_p
-from jax_nuvec.ops.linalg.reference import Cholesky, Solve
+from jax_nuvec.ops.linalg.reference import Cholesky, Solve, options_on_fall_back
+from jax_nuvec.runtime.device import device_to_plan_for
+
+# Before this, JAX's own rule read the tangent of both triangles, and took it to be Hermitian.
+_JAX_READS_ONE_TRIANGLE = jax.__version_info__ >= (0, 11, 2)
+_WORKSPACE_SHARE, _LEAST_WORKSPACE_BYTES = 7 / 8, 64_000_000
 
 
-def _matmul(how: Cholesky | Solve, a: jax.Array, b: jax.Array) -> jax.Array:
+def options_for_product(options: Options, triangle: Any) -> Options:
+    """For a derivative's product by a triangle. XLA's solves beside it need a copy of that."""
+    size = math.prod(triangle.shape) * triangle.dtype.itemsize
+    if jax.export.is_symbolic_dim(size) or size <= _LEAST_WORKSPACE_BYTES:
+        return options
+    device = device_to_plan_for(options.target, exporting=False)
+    limit = min(int(_WORKSPACE_SHARE * size), device.workspace_limit(options.max_workspace_bytes))
+    return replace(options, max_workspace_bytes=limit)
+
+
+def _matmul(how: Cholesky | Solve, triangle: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     batch = tuple(range(a.ndim - 2))
     numbers = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
     labels = Contraction.from_dimension_numbers(a.ndim, b.ndim, numbers)
     precision = lax.Precision.HIGHEST, lax.Precision.HIGHEST
-    product = Product(labels, precision, a.dtype, None, how.options, is_optional=how.is_optional)
+    options = options_for_product(options_on_fall_back(how), triangle)
+    product = Product(labels, precision, a.dtype, None, options, is_optional=how.is_optional)
     return multiply(product, a, b)
 
 
-def _real_diagonal(x: jax.Array) -> jax.Array:
+def _diagonal(x: jax.Array) -> jax.Array:
     """With zeros around it."""
-    return jnp.triu(jnp.tril(x)).real.astype(x.dtype)
+    return jnp.triu(jnp.tril(x))
 
 
 def _cholesky_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, how: Cholesky) -> Any:
     """With A = L Lᴴ, L⁻¹ dA L⁻ᴴ is L⁻¹ dL plus its own conjugate transpose."""
-    factor, below = cholesky(how, *primals), jnp.tril(tangents[0], -1)
-    hermitian = below + below.mT.conj() + _real_diagonal(tangents[0])
+    factor, (tangent,) = cholesky(how, *primals), tangents
+    if _JAX_READS_ONE_TRIANGLE or not how.is_optional:
+        below = jnp.tril(tangent, -1)
+        tangent = below + below.mT.conj() + _diagonal(tangent).real.astype(tangent.dtype)
     from_left = Solve(how.options, how.is_optional)
     from_right = replace(from_left, left_side=False, transpose_a=True, conjugate_a=True)
-    both = solve(from_left, factor, solve(from_right, factor, hermitian))
-    return factor, _matmul(how, factor, jnp.tril(both, -1) + _real_diagonal(both) / 2)
+    both = solve(from_left, factor, solve(from_right, factor, tangent))
+    return factor, _matmul(how, factor, factor, jnp.tril(both, -1) + _diagonal(both) / 2)
 
 
 def _solve_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, how: Solve) -> Any:
@@ -49,7 +69,7 @@ def _solve_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, how: Solve) -
         of_a = jnp.tril(of_a, -skipped) if how.lower else jnp.triu(of_a, skipped)
         of_a = of_a.mT if how.transpose_a else of_a
         of_a = of_a.conj() if how.conjugate_a else of_a
-        change = _matmul(how, of_a, -x) if how.left_side else _matmul(how, -x, of_a)
+        change = _matmul(how, a, *((of_a, -x) if how.left_side else (-x, of_a)))
         of_b = change if isinstance(of_b, ad.Zero) else of_b + change
     return x, solve(how, a, of_b)
 

@@ -1,6 +1,10 @@
 """Whether a system's steps are expected to beat cuSOLVER's factorisation or cuBLAS's solve."""
 
+from collections.abc import Sequence
+
+from jax_nuvec.ops.linalg.blocks import Step
 from jax_nuvec.ops.linalg.system import System
+from jax_nuvec.ops.linalg.updates import Update
 from jax_nuvec.runtime.device import Device
 
 _MARGIN = 1.1
@@ -26,6 +30,19 @@ def why_too_small(system: System, device: Device) -> str | None:
     return None
 
 
-def why_no_gain(system: System, microseconds: float, device: Device) -> str | None:
-    gains = xla_microseconds(system, device) >= _MARGIN * microseconds
+def _with_fallback_us(step: Step, device: Device) -> float:
+    """Where the guard rejects every tile, a product runs at about XLA's rate."""
+    usual = step.microseconds(device)
+    if not (isinstance(step, Update) and step.plan.kernel.workspace.passes_after):
+        return usual
+    x = step.plan.problem
+    flops = x.matrices * x.m * x.n * x.k * (1 if x.symmetry else 2)
+    return max(usual, flops / device.rates.xla.true_f32_flop_per_us)
+
+
+def why_no_gain(system: System, steps: Sequence[Step], device: Device) -> str | None:
+    """It must gain on usual data, and not lose on a covariance with a short length scale."""
+    usual = sum(x.microseconds(device) for x in steps)
+    slowest = sum(_with_fallback_us(x, device) for x in steps)
+    gains = xla_microseconds(system, device) >= max(_MARGIN * usual, slowest)
     return None if gains else "XLA is expected to be as fast"

@@ -52,15 +52,15 @@ class _SystemLowering(Lowering[How]):
         raise NotImplementedError
 
     def record(self, **facts: Any) -> Record:
-        return plain_record(self.avals[0], self.how, **facts)
+        order = self.avals[1].shape[-1] if isinstance(self.how, Solve) else None
+        return plain_record(self.avals[0].shape, self.avals[0].dtype.name, order, **facts)
 
     def why_no_kernel(self) -> str | None:
         return why_no_dtype(self.avals, DTYPES) or self.why_no_launch()
 
     def check_fall_back(self, why: NoKernel) -> None:
-        # Programs of release 0.1.0, whose `accelerate` left all of these, may set `strict`.
-        if not self.how.is_optional:
-            super().check_fall_back(why)
+        self.options = reference.options_on_fall_back(self.how)
+        super().check_fall_back(NoKernel(str(why)) if self.how.is_optional else why)
 
     def _read(self, buffer: int, value: Any) -> tuple[Any, Matrix]:
         """Only a triangle is read through a conjugate."""
@@ -82,8 +82,7 @@ class _SystemLowering(Lowering[How]):
         if may_return and (reason := gain.why_too_small(system, self.device)):
             raise NoKernel(reason)
         steps = recursion.steps_of(system, self.device, self.options.constraints)
-        microseconds = sum(x.microseconds(self.device) for x in steps)
-        if may_return and (reason := gain.why_no_gain(system, microseconds, self.device)):
+        if may_return and (reason := gain.why_no_gain(system, steps, self.device)):
             raise NoKernel(reason)
         return list(sources), system, steps
 

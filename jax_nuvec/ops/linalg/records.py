@@ -7,20 +7,19 @@ from typing import Any
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.linalg.blocks import Step
 from jax_nuvec.ops.linalg.recursion import workspace_bytes
-from jax_nuvec.ops.linalg.reference import Cholesky, Solve
 from jax_nuvec.ops.linalg.system import CHOLESKY_SHARE, SOLVE_SHARE, System
 from jax_nuvec.ops.linalg.updates import Update
 from jax_nuvec.runtime.device import Device
 
 
-def plain_record(result: Any, how: Cholesky | Solve, **facts: Any) -> Record:
-    """M×N is the result's shape, and K the triangle's order."""
-    (*batch, m, n), name = result.shape, result.dtype.name
-    work, order, share = "a Cholesky factorisation", n, CHOLESKY_SHARE
-    if isinstance(how, Solve):
-        work, order, share = "a triangular solve", m if how.left_side else n, SOLVE_SHARE
+def plain_record(shape: Sequence[int], dtype: str, order: int | None, **facts: Any) -> Record:
+    """`shape` is the result's, and `order` that of a solve's triangle."""
+    *batch, m, n = shape
+    work, k, share = "a triangular solve", order, SOLVE_SHARE
+    if order is None:
+        work, k, share = "a Cholesky factorisation", n, CHOLESKY_SHARE
     facts["notes"] = work, *facts.get("notes", ())
-    return Record(math.prod(batch), m, n, order, name, name, _share=share, **facts)
+    return Record(math.prod(batch), m, n, k, dtype, dtype, _share=share, **facts)
 
 
 def facts_of_steps(

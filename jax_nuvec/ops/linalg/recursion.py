@@ -24,6 +24,7 @@ from jax_nuvec.runtime.program import Address, Program
 _LEAST_WORKSPACE_BYTES = 1 << 20
 # Narrower squares on the diagonal are a small part of their panel, and not worth a launch.
 _SYMMETRIC_BLOCKS = 4
+_STRIPS = 1, 2, 4, 8
 
 
 class _Spare(NamedTuple):
@@ -37,7 +38,9 @@ def _spare_for(system: System, rows: range, columns: range) -> _Spare:
     result = system.result
     height, width = map(len, (rows, columns) if result.is_row_major else (columns, rows))
     pitch = round_up(width, CACHE_LINE // result.item_bytes)
-    strides = (pitch, 1) if result.is_row_major else (1, pitch)
+    # Some kernels are compiled for their strides, so a vector's stay as they are.
+    stride = pitch if result.is_whole else 0
+    strides = (stride, 1) if result.is_row_major else (1, stride)
     before = rows.start * strides[0] + columns.start * strides[1]
     matrix = replace(
         result,
@@ -52,12 +55,21 @@ def _spare_for(system: System, rows: range, columns: range) -> _Spare:
     )
 
 
+def _in_strips(panel: Subtraction, count: int) -> Iterator[Subtraction]:
+    """Each strip of a factorisation's panel is a symmetric square, and the rows below that."""
+    width = round_up(ceil_div(len(panel.span), count), panel.system.block_order)
+    for start in range(0, len(panel.span), width):
+        strip = panel.span[start : start + width]
+        yield replace(panel, rows=strip, span=strip, is_symmetric=True)
+        yield replace(panel, rows=panel.system.rows_from(strip.stop), span=strip)
+
+
 class _Recursion:
     def __init__(self, system: System, device: Device, constraints: Constraints) -> None:
         constraints.require_compatible()
         self.system, self.device = system, device
         self.tile, self.is_invariant = constraints.tile, constraints.batch_invariant
-        # XLA's temporary is a transposed copy of the larger operand.
+        # XLA's libraries take column-major operands, so it usually copies the larger one.
         largest = max(x.bytes_in((system.matrices,)) for x in (system.result, system.triangle))
         self.limit = min(
             max(largest, _LEAST_WORKSPACE_BYTES),
@@ -133,8 +145,9 @@ class _Recursion:
         is_wide = len(span) >= _SYMMETRIC_BLOCKS * system.block_order
         # A mirrored product never overwrites, and has other bits than a whole one.
         if system.is_cholesky and is_wide and not (overwrites or self.is_invariant):
-            square = replace(whole, rows=span, is_symmetric=True)
-            ways.append(planned(square, replace(whole, rows=rows[len(span) :])))
+            # Slabs cannot cut a symmetric product, so where memory is short, strips do.
+            is_short = any(x.plan.first_slab for x in ways[0])
+            ways += (planned(*_in_strips(whole, x)) for x in (_STRIPS if is_short else _STRIPS[:1]))
         return min(ways, key=self._microseconds)
 
 

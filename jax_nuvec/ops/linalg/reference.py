@@ -1,6 +1,6 @@
 """The parameters of a factorisation and of a solve, and their definitions in lax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,11 @@ class Solve:
     transpose_a: bool = False
     conjugate_a: bool = False
     unit_diagonal: bool = False
+
+
+def options_on_fall_back(how: Cholesky | Solve) -> Options:
+    """Release 0.1.0's `accelerate` left these and their derivatives to XLA, even under `strict`."""
+    return replace(how.options, strict=False) if how.is_optional else how.options
 
 
 def cholesky(a: jax.Array, *, how: Cholesky) -> jax.Array:

@@ -1,6 +1,6 @@
 """The products that subtract solved columns from pending ones, and the choice of their plans."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from jax_nuvec.gemm.cost import estimate
@@ -74,35 +74,37 @@ class Planner:
     def __init__(self, device: Device, constraints: Constraints, average_flops: float) -> None:
         self._device, self._constraints = device, constraints
         self._slack_us = _REUSE_US + average_flops / _FLOPS_PER_REUSE_US
-        self._searched: dict[object, list[Choice]] = {}
+        self._chosen: dict[object, list[Choice]] = {}
         self._used: dict[Choice, None] = {}
 
-    def _fastest(self, plans: Iterable[Plan | None]) -> Plan | None:
-        return min(filter(None, plans), key=lambda x: estimate(x, self._device), default=None)
+    def _fastest(self, plans: Iterable[Plan]) -> Plan | None:
+        return min(plans, key=lambda x: estimate(x, self._device), default=None)
 
     def plan(self, problem: Problem, workspace_bytes: int, *, overwrites: bool) -> Plan | None:
         """`overwrites` asks for a plan whose result may take its input's memory."""
         constraints = self._constraints._replace(max_workspace_bytes=workspace_bytes)
 
-        def allowed(plans: Iterable[Plan | None]) -> Iterable[Plan]:
+        def allowed(plans: Iterable[Plan | None]) -> Iterator[Plan]:
             return (x for x in plans if x and (x.may_overwrite or not overwrites))
 
-        def built(choices: Iterable[Choice]) -> Plan | None:
-            plans = (build_within_limit(x, problem, self._device, constraints) for x in choices)
-            return self._fastest(allowed(plans))
+        def built(choices: Iterable[Choice]) -> Iterator[Plan]:
+            return allowed(
+                build_within_limit(x, problem, self._device, constraints) for x in choices
+            )
 
         sizes = ((x - 1).bit_length() for x in (problem.m, problem.n))
         kind = *sizes, problem.k, problem.symmetry, overwrites
-        if not (best := built(self._searched.get(kind, ()))):
-            if not (best := self._fastest(allowed(candidates(problem, self._device, constraints)))):
-                return None
-            self._searched[kind] = [best.choice]
+        if plan := next(built(self._chosen.get(kind, ())), None):
+            return plan
+        if not (plan := self._fastest(allowed(candidates(problem, self._device, constraints)))):
+            return None
         # Under batch_invariant the choice must follow from K alone.
-        if best.choice in self._used or constraints.batch_invariant:
-            return best
-        bound = _REUSE_SHARE * estimate(best, self._device) + self._slack_us
-        reused = built(self._used)
-        return reused if reused and estimate(reused, self._device) <= bound else best
+        if plan.choice not in self._used and not constraints.batch_invariant:
+            bound = _REUSE_SHARE * estimate(plan, self._device) + self._slack_us
+            reused = self._fastest(built(self._used))
+            plan = reused if reused and estimate(reused, self._device) <= bound else plan
+        self._chosen[kind] = [plan.choice]
+        return plan
 
     def adopt(self, plan: Plan) -> None:
         self._used[plan.choice] = None

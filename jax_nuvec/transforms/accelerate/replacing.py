@@ -23,6 +23,7 @@ from jax_nuvec.ops.experts.primitive import experts_p
 from jax_nuvec.ops.fp8.dense import Fp8Product
 from jax_nuvec.ops.fp8.ragged import Fp8Fused, multiply_groups_in_fp8
 from jax_nuvec.ops.fp8.recipes import Recipe
+from jax_nuvec.ops.linalg.autodiff import options_for_product
 from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.primitive import multiply_groups
 from jax_nuvec.ops.ragged.reference import RaggedProduct
@@ -35,6 +36,7 @@ from jax_nuvec.transforms.accelerate.fusion.tracing import run_region
 from jax_nuvec.transforms.accelerate.quantizing import fp8_products
 from jax_nuvec.transforms.accelerate.rules import Rules
 from jax_nuvec.transforms.checkpointing import named_for_saving, needs_name
+from jax_nuvec.transforms.lax_linalg import triangle_of
 from jax_nuvec.transforms.lax_products import (
     is_lax_product,
     is_ragged,
@@ -154,6 +156,9 @@ def _take(
     dot, options = graph.eqns[index], rules.options
     if (reason := why_left(dot)) is None:
         offered = regions(graph, index, may_merge=rules.may_merge)
+        if (triangle := triangle_of(dot, jaxpr)) and not is_ragged(dot):
+            # Its epilogue would read a mask that XLA otherwise never stores.
+            offered, options = iter([*offered][-1:]), options_for_product(options, triangle.aval)
         if taken := _take_first(options, jaxpr, graph, index, offered, symmetry):
             return taken
         reason = _NO_SUCH_TYPE

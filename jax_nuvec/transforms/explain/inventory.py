@@ -27,15 +27,17 @@ from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import UNREDUCED
 from jax_nuvec.ops.dot.primitive import product_p
 from jax_nuvec.ops.linalg.records import plain_record
-from jax_nuvec.transforms import lax_linalg, lax_products
+from jax_nuvec.transforms import lax_products
 from jax_nuvec.transforms.accelerate.flat.call import with_flat_body
 from jax_nuvec.transforms.explain import widening
+from jax_nuvec.transforms.lax_linalg import is_lax_linalg
 from jax_nuvec.transforms.sites import Site, with_hoisted_names
 
 # No scope of a user's can pass for a tag.
 _TAG = f"nuvec_{uuid.uuid4().hex[:8]}_"
 _DOT, _RAGGED_DOT = "stablehlo.dot_general", "chlo.ragged_dot"
-_LINALG = "stablehlo.cholesky", "stablehlo.triangular_solve"
+_SOLVE = re.compile(r"stablehlo\.triangular_solve|lapack_.trsm\w*")
+_LINALG = re.compile(rf"{_SOLVE.pattern}|stablehlo\.cholesky|(lapack_.|\w+solver_)potrf\w*")
 _DTYPES = [np.dtype(x) for x in vars(jnp).values() if isinstance(x, type(jnp.float32))]
 _UNSEEN = "it is a lax product that accelerate has not seen"
 _UNSEEN_LINALG = "accelerate has not seen it"
@@ -106,7 +108,8 @@ def _work_in(
     """The products and custom calls, in program order, each with its innermost equation's tag."""
     attributes = operation.attributes
     callees = [attributes[name].value for name in ("callee", "decomposition") if name in attributes]
-    is_work = operation.name in (_DOT, _RAGGED_DOT, *_LINALG) or "call_target_name" in attributes
+    is_work = operation.name in (_DOT, _RAGGED_DOT) or "call_target_name" in attributes
+    is_work |= bool(_LINALG.fullmatch(operation.name))
     if is_work or callees or operation.regions:
         tag = max([tag, *map(int, re.findall(rf"{_TAG}(\d+)", str(operation.location)))])
     if is_work and not packed.is_dropped(operation):
@@ -142,6 +145,10 @@ def _record_of_operation(operation: Any, reason: str) -> Record:
     return Record(*sizes, _dtype_name(a), _dtype_name(result), reason=reason)
 
 
+def _out_of_reach(eqn: JaxprEqn) -> str:
+    return f"it is out of reach: {eqn.primitive.name} makes it only as it is lowered"
+
+
 def _record_of_xlas(operation: Any, origin: _Origin, options: Options) -> Record:
     eqn, mark = origin.eqn, origin.mark
     if mark:
@@ -151,14 +158,22 @@ def _record_of_xlas(operation: Any, origin: _Origin, options: Options) -> Record
     elif eqn.primitive is product_p:
         record, options = _record_of_operation(operation, UNREDUCED), eqn.params["product"].options
     else:
-        reason = f"it is out of reach: {eqn.primitive.name} makes it only as it is lowered"
-        record = _record_of_operation(operation, reason)
+        record = _record_of_operation(operation, _out_of_reach(eqn))
     return with_unmet_requests(record, options, is_product=True)
 
 
-def _record_of_linalg(eqn: JaxprEqn, options: Options) -> Record:
-    how = lax_linalg.as_ours(eqn, options).params["how"]
-    return plain_record(eqn.outvars[0].aval, how, reason=_UNSEEN_LINALG)
+def _name_of(operation: Any) -> str:
+    attributes = operation.attributes
+    return (
+        attributes["call_target_name"].value if "call_target_name" in attributes else operation.name
+    )
+
+
+def _record_of_linalg(operation: Any, eqn: JaxprEqn) -> Record:
+    reason = _UNSEEN_LINALG if is_lax_linalg(eqn) else _out_of_reach(eqn)
+    is_solve, result = _SOLVE.fullmatch(_name_of(operation)), operation.results[0]
+    order = shape_of(operation.operands[0])[-1] if is_solve else None
+    return plain_record(shape_of(result), _dtype_name(result), order, reason=reason)
 
 
 def _with_widenings(record: Record, origin: _Origin) -> Record:
@@ -187,8 +202,8 @@ def records_of(
         origin = tagger.origins[tag]
         if operation.name in (_DOT, _RAGGED_DOT):
             records.append(origin.site.placed(_record_of_xlas(operation, origin, options)))
-        elif lax_linalg.is_lax_linalg(origin.eqn):
-            records.append(origin.site.placed(_record_of_linalg(origin.eqn, options)))
-        elif record := markers.get(operation.attributes["call_target_name"].value):
+        elif _LINALG.fullmatch(_name_of(operation)):
+            records.append(origin.site.placed(_record_of_linalg(operation, origin.eqn)))
+        elif record := markers.get(_name_of(operation)):
             records.append(origin.site.placed(_with_widenings(record, origin)))
     return records

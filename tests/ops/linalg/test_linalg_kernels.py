@@ -13,8 +13,9 @@ from triangles import assert_factors, assert_solves, only, positive_definite, tr
 import jax_nuvec as nv
 from jax_nuvec.gemm.planner import candidates
 from jax_nuvec.ops.base.settings import current_options
-from jax_nuvec.ops.linalg import primitive
+from jax_nuvec.ops.linalg import primitive, recursion
 from jax_nuvec.ops.linalg.reference import Solve
+from jax_nuvec.ops.linalg.updates import Update
 
 pytestmark = [runs_kernels, pytest.mark.usefixtures("emulated")]
 
@@ -72,6 +73,19 @@ def test_several_blocks_are_factored(rng, request, use, shape, dtype, plan, in_p
     use(*plan)
     a = positive_definite(rng, *shape, dtype=dtype)
     assert_factors(factor(only(a), in_place=in_place), a)
+
+
+def test_symmetric_updates_in_strips(rng, use, monkeypatch):
+    def rectangles_cost_more(update, device):
+        return 1 if update.subtraction.is_symmetric else len(update.subtraction.span)
+
+    use("mma", "3xtf32")
+    monkeypatch.setattr(recursion, "_SYMMETRIC_BLOCKS", 1)
+    monkeypatch.setattr(recursion, "_STRIPS", [2])
+    monkeypatch.setattr(Update, "microseconds", rectangles_cost_more)
+    a = positive_definite(rng, 199, dtype=c64)
+    assert "5 products" in nv.explain(nv.linalg.cholesky)(a)[0].notes
+    assert_factors(factor(only(a), in_place=True), a)
 
 
 @pytest.mark.usefixtures("h100")

@@ -114,6 +114,20 @@ def test_with_little_workspace_the_products_overwrite(limit):
     assert workspace_bytes(steps) <= limit
 
 
+def test_a_symmetric_product_that_does_not_fit_is_cut_into_strips():
+    system = factorisation(8192)
+    steps = steps_of(system, H100, Constraints(max_workspace_bytes=48 << 20))
+    follow(system, steps)
+    widest = [x.subtraction for x in steps if isinstance(x, Update) and x.plan.problem.k == 4096]
+    assert [x.is_symmetric for x in widest] == [True, False, True]
+
+
+def test_a_vector_needs_one_product_kernel_for_each_level():
+    given, result = (Matrix("f32", 1, 8192, 0, 1, (0,), buffer) for buffer in (0, 2))
+    system = System(1, given, dense(8192, 8192, 1), result)
+    assert len(program_of(system, steps_of(system, H100, Constraints()), H100).kernels) == 6 + 2
+
+
 def test_the_largest_factorisation_has_few_kernels_and_wastes_little():
     system = factorisation(32768, is_in_place=True)
     steps = steps_of(system, H100, Constraints())

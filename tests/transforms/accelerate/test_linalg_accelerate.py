@@ -5,9 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
+import lineax
 import numpy as np
 import pytest
-from checks import assert_like_float64, c64, like, normal, normals, widened
+from checks import assert_like_float64, c64, like, normal, normals, pull_back, widened
 from jax import lax
 from triangles import assert_solves, only, positive_definite, triangle
 
@@ -73,6 +74,42 @@ def test_strict_lets_other_dtypes_stay_with_xla(rng):
         factor = nv.accelerate(jnp.linalg.cholesky)
         np.testing.assert_allclose(factor(a), np.linalg.cholesky(a), rtol=1e-12)
         assert nv.explain(factor)(a)[0].reason == "no kernel takes float64"
+        ours, theirs = (jax.jacrev(x)(a) for x in (factor, jnp.linalg.cholesky))
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+        with (
+            nv.options(batch_invariant=True),
+            pytest.warns(match="batch_invariant=True is not hon"),
+        ):
+            nv.accelerate(jnp.linalg.cholesky)(a)
+
+
+def test_an_unsymmetrised_input_has_the_gradient_that_this_jax_gives_it(rng):
+    a, cotangent = positive_definite(rng, 4, dtype=c64), normal(rng, (4, 4), c64)
+    ours, theirs = (pull_back(x, cotangent, a) for x in (nv.accelerate(jsl.cholesky), jsl.cholesky))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.usefixtures("hopper", "allow_fall_back")
+@pytest.mark.parametrize("is_outside", [False, True], ids=["grad inside", "grad outside"])
+def test_no_call_of_a_gradient_has_a_workspace_as_large_as_the_matrix(is_outside):
+    loss = negative_log_likelihood
+    ours = jax.grad(nv.accelerate(loss)) if is_outside else nv.accelerate(jax.grad(loss))
+    taken = [x for x in nv.explain(ours)(like(3), like(8192, 2), like(8192)) if x.kernel != "xla"]
+    assert [x.kernel for x in taken] == ["cholesky", "wgmma", *["triangular_solve"] * 2]
+    assert all(x.workspace_bytes < 4 * 8192**2 and not x.epilogue for x in taken)
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_solves_that_a_library_makes_as_it_lowers_are_listed(target):
+    def solve(a, b):
+        operator = lineax.MatrixLinearOperator(a, lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, b, lineax.Cholesky(), throw=False).value
+
+    with nv.options(target=target):
+        *_, first, second = nv.explain(nv.accelerate(solve))(like(8, 8), like(8))
+    assert first == second
+    assert (first.m, first.n, first.k, *first.notes) == (8, 1, 8, "a triangular solve")
+    assert "out of reach: linear_solve" in first.reason
 
 
 _solve = functools.partial(jsl.solve_triangular, lower=True)
@@ -83,7 +120,7 @@ _solve = functools.partial(jsl.solve_triangular, lower=True)
     ("fn", "shapes", "reason"),
     [
         (jnp.linalg.cholesky, [(8192, 8192)], None),
-        (jnp.linalg.cholesky, [(2048, 2048)], "XLA is expected to be as fast"),
+        (jnp.linalg.cholesky, [(4608, 4608)], "XLA is expected to be as fast"),
         (jnp.linalg.cholesky, [(4096, 64, 64)], "the matrix has fewer than 1024 rows"),
         (_solve, [(4096, 4096), (4096, 4096)], None),
         (_solve, [(16384, 16384), (16384,)], "there are fewer than 256 right-hand sides"),
