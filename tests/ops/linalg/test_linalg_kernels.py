@@ -89,10 +89,10 @@ def test_symmetric_updates_in_strips(rng, use, monkeypatch):
 
 
 @pytest.mark.usefixtures("h100")
-def test_the_guard_recomputes_from_an_input_that_is_still_whole(use):
+def test_the_guard_recomputes_from_an_input_that_is_still_whole(rng, use):
     use("wgmma", "3xf16")
-    distances = abs(np.arange(388) - np.arange(388)[:, None])
-    a = (0.7**distances + 2.0**-100).astype(f32)
+    points = rng.uniform(0, 30, (388, 2))
+    a = (np.exp(-np.linalg.norm(points[:, None] - points, axis=-1)) + np.eye(388)).astype(f32)
     assert_factors(factor(only(a), in_place=True), a)
 
 
