@@ -11,6 +11,8 @@ from jax_nuvec.jaxprs.rewriting import as_call
 
 _PLAIN_CALLS = "jit", "closed_call", "eval_jaxpr"
 CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
+TWINNED = "nuvec_twinned"
+"""A call with a derivative rule. `as_call` hides its body, so that no epilogue takes it in."""
 
 
 def substituted(atoms: Iterable[Any], names: dict[Var, Any]) -> list[Any]:
@@ -22,6 +24,11 @@ def copied(eqn: JaxprEqn, names: dict[Var, Any]) -> JaxprEqn:
     results = [type(x)(x.aval) for x in eqn.outvars]
     names.update(zip(eqn.outvars, results, strict=True))
     return eqn.replace(substituted(eqn.invars, names), results)
+
+
+def with_constants_as_arguments(jaxpr: Jaxpr) -> Jaxpr:
+    arguments, debug_info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return Jaxpr([], arguments, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info, jaxpr.is_high)
 
 
 def is_annotated(eqn: JaxprEqn) -> bool:
@@ -48,7 +55,8 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
 
 def _body_to_splice(eqn: JaxprEqn, is_final: bool) -> Jaxpr | None:
     name, closed = as_call(eqn)
-    loses_rule = is_final and name in CUSTOM_CALLS and not is_annotated(eqn)
+    closed = eqn.params["jaxpr"] if name == TWINNED else closed
+    loses_rule = is_final and name in (*CUSTOM_CALLS, TWINNED) and not is_annotated(eqn)
     if (eqn.effects and not is_final) or not (loses_rule or is_plain_call(eqn)):
         return None
     body = getattr(closed, "jaxpr", closed)

@@ -125,6 +125,13 @@ def _why_no_hardware(rules: Rules, dot: Any, name: str) -> str | None:
     return f"no FP8 kernel has the {name!r} recipe on the {device.name}"
 
 
+def needs_twin(rules: Rules, dot: Any) -> bool:
+    """The first release ran these without FP8, so programs may take their higher derivatives."""
+    record = lax_products.record_of(dot, None)
+    is_odd = isinstance(rules.fp8, str) and any(x % ALIGNMENT for x in (record.m, record.n, record.k))
+    return is_odd or lax_products.is_ragged(dot) or rules.is_in_unusual_call
+
+
 def choose_recipe(rules: Rules, eqn: Any) -> tuple[Recipe | None, list[str]]:
     """For a product of lax's or of ours. Also gives the notes for one that is refused FP8."""
     if rules.fp8 is None:

@@ -27,13 +27,14 @@ from jax_nuvec.ops.ragged.fused import Fused
 from jax_nuvec.ops.ragged.primitive import multiply_groups
 from jax_nuvec.ops.ragged.reference import RaggedProduct
 from jax_nuvec.transforms.accelerate import own_fp8
-from jax_nuvec.transforms.accelerate.fp8_choice import choose_recipe, is_our_product
+from jax_nuvec.transforms.accelerate.fp8_choice import choose_recipe, is_our_product, needs_twin
 from jax_nuvec.transforms.accelerate.fusion import regions
 from jax_nuvec.transforms.accelerate.fusion.graph import Graph
 from jax_nuvec.transforms.accelerate.fusion.region import Region
 from jax_nuvec.transforms.accelerate.fusion.tracing import run_region
 from jax_nuvec.transforms.accelerate.quantizing import fp8_products
 from jax_nuvec.transforms.accelerate.rules import Rules
+from jax_nuvec.transforms.accelerate.twins import with_twin
 from jax_nuvec.transforms.checkpointing import named_for_saving, needs_name
 from jax_nuvec.transforms.lax_products import (
     is_lax_product,
@@ -77,7 +78,7 @@ def _precision_of(dot: JaxprEqn) -> Precision:
 
 
 def _replacement(
-    options: Options,
+    rules: Rules,
     jaxpr: Jaxpr,
     graph: Graph,
     region: Region,
@@ -88,35 +89,40 @@ def _replacement(
     dot, acc = graph.eqns[region.members[0]], region.acc
     result = region.results[0].aval
     form = ragged_form(dot) if region.is_ragged else None
-    kind: Any = functools.partial(Fused, form=form) if form else Product
+
+    def run_by(kind: Any, **fields: Any) -> Callable[..., list[jax.Array]]:
+        product = (functools.partial(kind, form=form) if form else kind)(
+            region.contraction,
+            _precision_of(dot),
+            result.dtype,
+            dot.params["out_sharding"] and acc.aval.sharding,
+            rules.options,
+            result.weak_type,
+            unfused_dtype=acc.aval.dtype,
+            is_optional=True,
+            symmetry=symmetry if len(region.accs) == 1 else None,
+            **fields,
+        )
+        return functools.partial(run_region, jaxpr, graph, region, product)
+
+    fused = run_by(Fused if form else Product)
     if recipe:
-        in_fp8: Any = functools.partial(Fp8Fused, form=form) if form else Fp8Product
-        kind = functools.partial(in_fp8, recipe=recipe)
-    product = kind(
-        region.contraction,
-        _precision_of(dot),
-        result.dtype,
-        dot.params["out_sharding"] and acc.aval.sharding,
-        options,
-        result.weak_type,
-        unfused_dtype=acc.aval.dtype,
-        is_optional=True,
-        symmetry=symmetry if len(region.accs) == 1 else None,
-    )
-    fused = functools.partial(run_region, jaxpr, graph, region, product)
+        in_fp8 = run_by(Fp8Fused if form else Fp8Product, recipe=recipe)
+        fused = functools.partial(with_twin, in_fp8, fused) if needs_twin(rules, dot) else in_fp8
     return equations_of(fused, region.reads(graph), region.defines, dot)
 
 
 def _stand_in_for_ragged(
-    options: Options, graph: Graph, index: int, recipe: Recipe | None = None
+    rules: Rules, graph: Graph, index: int, recipe: Recipe | None = None
 ) -> dict[int, list[JaxprEqn]]:
     dot = graph.eqns[index]
     (result,), form = dot.outvars, ragged_form(dot)
     assert form is not None
-    product = RaggedProduct(form, _precision_of(dot), result.aval.dtype, options)
-    multiply = functools.partial(multiply_groups, product, result.aval)
+    product = RaggedProduct(form, _precision_of(dot), result.aval.dtype, rules.options)
+    multiply: Callable[..., Any] = functools.partial(multiply_groups, product, result.aval)
     if recipe:
-        multiply = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
+        in_fp8 = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
+        multiply = functools.partial(with_twin, in_fp8, multiply)
     eqns = equations_of(multiply, dot.invars, [result], dot)
     graph.take([index], dot.invars, ())
     return {index: eqns}
@@ -128,7 +134,7 @@ def _stand_ins(graph: Graph, region: Region, eqns: list[JaxprEqn]) -> dict[int, 
 
 
 def _take_first(
-    options: Options,
+    rules: Rules,
     jaxpr: Jaxpr,
     graph: Graph,
     index: int,
@@ -139,11 +145,11 @@ def _take_first(
     """The stand-ins for the first region that a product of ours can replace, if there is one."""
     for region in offered:
         with contextlib.suppress(Untranslatable):
-            eqns = _replacement(options, jaxpr, graph, region, symmetry, recipe)
+            eqns = _replacement(rules, jaxpr, graph, region, symmetry, recipe)
             return _stand_ins(graph, region, eqns)
     if is_ragged(graph.eqns[index]):
         with contextlib.suppress(Untranslatable):
-            return _stand_in_for_ragged(options, graph, index, recipe)
+            return _stand_in_for_ragged(rules, graph, index, recipe)
     return {}
 
 
@@ -154,7 +160,7 @@ def _take(
     dot, options = graph.eqns[index], rules.options
     if (reason := why_left(dot)) is None:
         offered = regions(graph, index, may_merge=rules.may_merge)
-        if taken := _take_first(options, jaxpr, graph, index, offered, symmetry):
+        if taken := _take_first(rules, jaxpr, graph, index, offered, symmetry):
             return taken
         reason = _NO_SUCH_TYPE
     return {index: mark_as_left(dot, reason, options)}
@@ -230,7 +236,7 @@ def replace_products(
         if index in recipes and index not in stand_ins:
             offered = in_fp8.regions(graph, index, may_merge=rules.may_merge)
             recipe = in_fp8.recipes[index]
-            stand_ins |= _take_first(rules.options, jaxpr, graph, index, offered, recipe=recipe)
+            stand_ins |= _take_first(rules, jaxpr, graph, index, offered, recipe=recipe)
             options[index] = rules.options.noting(f"not FP8, since {_NO_SUCH_TYPE}")
         if index not in stand_ins:
             # A product that a gate took in would lose its own FP8 recipe.

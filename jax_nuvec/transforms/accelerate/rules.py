@@ -10,6 +10,10 @@ from jax_nuvec.transforms.accelerate.symmetry import Known
 from jax_nuvec.transforms.sites import Site
 
 Fp8 = str | Callable[[Record], str | None] | None
+_USUAL_CALLS = {
+    *("jit", "closed_call", "eval_jaxpr", "remat2", "shard_map", "scan", "while", "cond"),
+    *("custom_linear_solve", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+}
 
 
 class Rules(NamedTuple):
@@ -33,6 +37,8 @@ class Rules(NamedTuple):
     """False under a `custom_jvp`, whose rule must keep its primals apart from its tangents."""
     shares_copies: bool = False
     """Whether the program will be flattened, so that a backward pass can read FP8 copies."""
+    is_in_unusual_call: bool = False
+    """Whether it is inside one that the first release did not enter, such as a hijax primitive."""
 
     def inside(self, eqn: Any, from_fp8: tuple[bool | None, ...], known: Known) -> "Rules":
         """For the jaxprs that an equation holds."""
@@ -47,4 +53,5 @@ class Rules(NamedTuple):
         return rules._replace(
             site=site if callable(self.fp8) else Site(site.phase),
             is_in_loop=self.is_in_loop or eqn.primitive.name == "scan",
+            is_in_unusual_call=self.is_in_unusual_call or eqn.primitive.name not in _USUAL_CALLS,
         )

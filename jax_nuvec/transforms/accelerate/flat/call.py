@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_nuvec.epilogue.evaluation import of_chosen
+from jax_nuvec.jaxprs.inlining import with_constants_as_arguments
 from jax_nuvec.jaxprs.rewriting import holding
 from jax_nuvec.ops.base.lowering import is_partitioned_by_xla
 from jax_nuvec.transforms.accelerate.flat import flattened, holds_fp8, without_marks
@@ -53,9 +54,7 @@ def call_flat(jaxpr: Jaxpr, consts: Sequence[Any], *arrays: Any) -> list[Any]:
     """As `eval_jaxpr`."""
     if not (any(map(holds_fp8, jaxpr.eqns)) and may_flatten(jaxpr)):
         return jax.core.eval_jaxpr(jaxpr, consts, *arrays)
-    arguments, debug_info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
-    body = Jaxpr([], arguments, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info, jaxpr.is_high)
-    return _call_p.bind(*consts, *arrays, jaxpr=body)
+    return _call_p.bind(*consts, *arrays, jaxpr=with_constants_as_arguments(jaxpr))
 
 
 def with_flat_body(eqn: JaxprEqn) -> JaxprEqn:

@@ -1,0 +1,133 @@
+"""Higher derivatives and transposes of the FP8 products that have a twin without FP8."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import like
+from fp8_checks import fp8_hardware  # noqa: F401
+from jax import lax
+
+import jax_nuvec as nv
+from jax_nuvec.transforms.accelerate import fp8_choice
+
+pytestmark = pytest.mark.usefixtures("fp8_hardware")
+
+SIZES = np.int32([9, 11])
+SHAPES = (23, 16), (2, 16, 16)
+"""An odd number of rows, three of them past the groups."""
+BY_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+
+
+@pytest.fixture(autouse=True)
+def _small_products_count(monkeypatch):
+    monkeypatch.setattr(fp8_choice, "_SMALLEST_SIZE", 8)
+
+
+def draw(rng):
+    return tuple(rng.standard_normal(x, np.float32) / 3 for x in SHAPES)
+
+
+def gradient(layer):
+    return jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (0, 1))
+
+
+def forward_over_reverse(layer, arrays, direction):
+    return jax.jvp(gradient(layer), arrays, direction)[1]
+
+
+def reverse_over_reverse(layer, arrays, direction):
+    return jax.vjp(gradient(layer), *arrays)[1](direction)
+
+
+def reverse_over_forward(layer, arrays, direction):
+    return gradient(lambda *x: jax.jvp(layer, x, direction)[1])(*arrays)
+
+
+def hessian(layer, arrays, direction):
+    def along(steps):
+        return jnp.sin(layer(*(arrays[i] + steps[i] * direction[i] for i in (0, 1)))).sum()
+
+    return [jax.hessian(along)(jnp.zeros(2))]
+
+
+def transpose(layer, arrays, direction):
+    return jax.linear_transpose(functools.partial(layer, arrays[0]), arrays[1])(direction[0])
+
+
+def transpose_of_pull_back(layer, arrays, direction):
+    result, pull_back = jax.vjp(layer, *arrays)
+    return jax.linear_transpose(pull_back, result)(direction)
+
+
+def dense(x, w):
+    return x @ w[0]
+
+
+def gated(x, w):
+    return jnp.tanh(x @ w[0] + w[1, 0]) * (x @ w[1])
+
+
+def scanned(x, w):
+    """The weight is a constant of the loop, so JAX hoists its quantisation."""
+    step = jax.jit(lambda h, _: (jnp.tanh(h @ w[0]), None))
+    return lax.scan(step, x, length=2)[0]
+
+
+def ragged(x, w):
+    return lax.ragged_dot(x, w, SIZES)
+
+
+def by_groups(x, w):
+    """JAX's own ragged product has no second derivative in reverse mode."""
+    return jnp.concatenate([x[:9] @ w[0], x[9:20] @ w[1], 0 * x[20:]])
+
+
+LAYERS = {
+    "dense": (dense, dense),
+    "gated": (gated, gated),
+    "scan": (scanned, scanned),
+    "ragged": (ragged, by_groups),
+    "ragged epilogue": (lambda *x: jnp.tanh(ragged(*x)), lambda *x: jnp.tanh(by_groups(*x))),
+    "ragged sum": (
+        lambda x, w: w * lax.ragged_dot_general(x, x, SIZES, BY_ROWS),
+        lambda x, w: w * jnp.stack([x[s].T @ x[s] for s in np.s_[:9, 9:20]]),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "derive"),
+    [
+        ("dense", hessian),
+        ("dense", transpose),
+        ("dense", reverse_over_forward),
+        ("gated", forward_over_reverse),
+        ("scan", reverse_over_reverse),
+        ("ragged", reverse_over_reverse),
+        ("ragged", transpose),
+        ("ragged", transpose_of_pull_back),
+        ("ragged epilogue", forward_over_reverse),
+        ("ragged sum", forward_over_reverse),
+    ],
+)
+def test_they_match_the_unquantised_expression(rng, name, derive):
+    (layer, plain), given = LAYERS[name], (draw(rng), draw(rng))
+    traced = jax.jit(functools.partial(derive, nv.accelerate(layer, fp8="row"))).trace(*given)
+    assert derive is transpose or "nuvec_quantize" in str(traced.jaxpr)
+    expected = jax.jit(functools.partial(derive, plain))(*given)
+    for x, y in zip(traced.lower().compile()(*given), expected, strict=True):
+        # FP8 costs a few per cent, and a dropped term far more.
+        assert np.linalg.norm(x - y) < 0.1 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize("layer", [dense, ragged])
+def test_a_gradient_outside_has_three_products_in_fp8(layer):
+    step = gradient(nv.accelerate(layer, fp8="row"))
+    records = [x for x in nv.explain(step)(*(like(*x) for x in SHAPES)) if x.k]
+    assert [(x.phase, "float8" in x.dtype) for x in records] == [
+        ("forward", True),
+        *[("backward", True)] * 2,
+    ]
