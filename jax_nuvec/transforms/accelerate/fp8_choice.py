@@ -128,7 +128,8 @@ def _why_no_hardware(rules: Rules, dot: Any, name: str) -> str | None:
 def needs_twin(rules: Rules, dot: Any) -> bool:
     """The first release ran these without FP8, so programs may take their higher derivatives."""
     record = lax_products.record_of(dot, None)
-    is_odd = isinstance(rules.fp8, str) and any(x % ALIGNMENT for x in (record.m, record.n, record.k))
+    sizes: tuple[Any, ...] = record.m, record.n, record.k
+    is_odd = isinstance(rules.fp8, str) and any(x % ALIGNMENT for x in sizes)
     return is_odd or lax_products.is_ragged(dot) or rules.is_in_unusual_call
 
 

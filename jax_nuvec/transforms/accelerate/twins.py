@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jax_nuvec.epilogue.evaluation import jvp_of, of_chosen, tangent_of
+from jax_nuvec.epilogue.evaluation import jvp_of, of_chosen
 from jax_nuvec.jaxprs.inlining import TWINNED, with_constants_as_arguments
 from jax_nuvec.jaxprs.pruning import call_pruned
 from jax_nuvec.ops.dot.derivative import transpose_of
@@ -110,7 +110,7 @@ def _batch(
         results = _twinned_p.bind(*operands, jaxpr=jaxpr, twin=twin)
         return results, [None] * len(results)
     names = {"axis_name": axis_data.name, "spmd_axis_name": axis_data.spmd_name}
-    vmap = functools.partial(jax.vmap, in_axes=tuple(axes), **names)
+    vmap: Function = functools.partial(jax.vmap, in_axes=tuple(axes), **names)
     body = vmap(functools.partial(_evaluate, jaxpr=jaxpr))
     results = _bind(body, replace(twin, function=vmap(twin.function)), *operands)
     return results, [0] * len(results)
@@ -126,7 +126,9 @@ def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | Non
     fewer = replace(twin, function=lambda *x: list(compress(twin.function(*x), used)))
     params = {"jaxpr": body, "twin": twin if all(used) else fewer}
     results = list(compress(eqn.outvars, used))
-    return [True] * len(eqn.invars), eqn.replace(outvars=results, params=params, effects=body.effects)
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=results, params=params, effects=body.effects
+    )
 
 
 class _Twinned(Primitive):

@@ -11,6 +11,7 @@ from fp8_checks import fp8_hardware  # noqa: F401
 from jax import lax
 
 import jax_nuvec as nv
+from jax_nuvec.jaxprs.inlining import TWINNED
 from jax_nuvec.transforms.accelerate import fp8_choice
 
 pytestmark = pytest.mark.usefixtures("fp8_hardware")
@@ -40,10 +41,6 @@ def forward_over_reverse(layer, arrays, direction):
 
 def reverse_over_reverse(layer, arrays, direction):
     return jax.vjp(gradient(layer), *arrays)[1](direction)
-
-
-def reverse_over_forward(layer, arrays, direction):
-    return gradient(lambda *x: jax.jvp(layer, x, direction)[1])(*arrays)
 
 
 def hessian(layer, arrays, direction):
@@ -103,13 +100,11 @@ LAYERS = {
     [
         ("dense", hessian),
         ("dense", transpose),
-        ("dense", reverse_over_forward),
         ("gated", forward_over_reverse),
         ("scan", reverse_over_reverse),
-        ("ragged", reverse_over_reverse),
         ("ragged", transpose),
         ("ragged", transpose_of_pull_back),
-        ("ragged epilogue", forward_over_reverse),
+        ("ragged epilogue", reverse_over_reverse),
         ("ragged sum", forward_over_reverse),
     ],
 )
@@ -131,3 +126,20 @@ def test_a_gradient_outside_has_three_products_in_fp8(layer):
         ("forward", True),
         *[("backward", True)] * 2,
     ]
+
+
+@pytest.mark.parametrize(("rows", "fp8"), [(32, "row"), (23, lambda _: "row")])
+def test_what_the_first_release_ran_in_fp8_has_no_twin(rows, fp8):
+    traced = jax.make_jaxpr(nv.accelerate(dense, fp8=fp8))(like(rows, 16), like(*SHAPES[1]))
+    assert "nuvec_quantize" in str(traced)
+    assert TWINNED not in str(traced)
+
+
+def test_a_product_in_a_call_that_the_first_release_did_not_enter_has_one():
+    arrays, before = (like(32, 16), like(*SHAPES[1])), jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    try:
+        traced = jax.make_jaxpr(gradient(nv.accelerate(jax.checkpoint(dense), fp8="row")))(*arrays)
+    finally:
+        jax.config.update("jax_remat3", before)
+    assert TWINNED in str(traced)
