@@ -34,7 +34,7 @@ from jax_nuvec.transforms.accelerate.fusion.region import Region
 from jax_nuvec.transforms.accelerate.fusion.tracing import run_region
 from jax_nuvec.transforms.accelerate.quantizing import fp8_products
 from jax_nuvec.transforms.accelerate.rules import Rules
-from jax_nuvec.transforms.accelerate.twins import with_twin
+from jax_nuvec.transforms.accelerate.twins import Function, with_twin
 from jax_nuvec.transforms.checkpointing import named_for_saving, needs_name
 from jax_nuvec.transforms.lax_products import (
     is_lax_product,
@@ -77,6 +77,12 @@ def _precision_of(dot: JaxprEqn) -> Precision:
     return dot.params["precision"] or (lax.Precision.DEFAULT,) * 2
 
 
+def _twinned(rules: Rules, dot: JaxprEqn, in_fp8: Function, plain: Function) -> Function:
+    if not needs_twin(rules, dot):
+        return in_fp8
+    return functools.partial(with_twin, in_fp8, plain, is_flattened=rules.shares_copies)
+
+
 def _replacement(
     rules: Rules,
     jaxpr: Jaxpr,
@@ -108,7 +114,7 @@ def _replacement(
     fused = run_by(Fused if form else Product)
     if recipe:
         in_fp8 = run_by(Fp8Fused if form else Fp8Product, recipe=recipe)
-        fused = functools.partial(with_twin, in_fp8, fused) if needs_twin(rules, dot) else in_fp8
+        fused = _twinned(rules, dot, in_fp8, fused)
     return equations_of(fused, region.reads(graph), region.defines, dot)
 
 
@@ -122,7 +128,7 @@ def _stand_in_for_ragged(
     multiply: Callable[..., Any] = functools.partial(multiply_groups, product, result.aval)
     if recipe:
         in_fp8 = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
-        multiply = functools.partial(with_twin, in_fp8, multiply)
+        multiply = _twinned(rules, dot, in_fp8, multiply)
     eqns = equations_of(multiply, dot.invars, [result], dot)
     graph.take([index], dot.invars, ())
     return {index: eqns}

@@ -14,7 +14,8 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_nuvec.epilogue.evaluation import jvp_of, of_chosen
@@ -38,12 +39,25 @@ class _Twin:
         return "without FP8"
 
 
-def with_twin(in_fp8: Function, plain: Function, *operands: Any) -> list[jax.Array]:
+def with_twin(
+    in_fp8: Function, plain: Function, *operands: Any, is_flattened: bool
+) -> list[jax.Array]:
     """The results of `in_fp8`, as a list. Its transpose and higher derivatives are `plain`'s."""
-    # JAX calls the rules later, when what `plain` closes over may have changed.
-    closed = jax.make_jaxpr(plain)(*operands)
-    traced = functools.partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
-    return _bind(in_fp8, _Twin(traced, is_region=True), *operands)
+    # JAX calls the rules later, when what the functions close over may have changed.
+    body, twin = (jaxpr_as_fun(jax.make_jaxpr(x)(*operands)) for x in (in_fp8, plain))
+    twinned = functools.partial(_bind, body, _Twin(twin, is_region=True))
+    if is_flattened:
+        return twinned(*operands)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+        at = [primals[i] for i in moving]
+        return jax.jvp(of_chosen(twinned, primals, [*moving]), at, [*moving.values()])
+
+    # JAX discharges Refs and checks only in calls of its own. This one has no transpose.
+    call = jax.custom_jvp(lambda *x: body(*x))
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*operands)
 
 
 def _bind(body: Function, twin: _Twin, *operands: Any) -> list[jax.Array]:

@@ -73,6 +73,10 @@ def scanned(x, w):
     return lax.scan(step, x, length=2)[0]
 
 
+def through_a_ref(x, w):
+    return dense(jax.new_ref(x)[...], w)
+
+
 def ragged(x, w):
     return lax.ragged_dot(x, w, SIZES)
 
@@ -84,6 +88,7 @@ def by_groups(x, w):
 
 LAYERS = {
     "dense": (dense, dense),
+    "ref": (through_a_ref, dense),
     "gated": (gated, gated),
     "scan": (scanned, scanned),
     "ragged": (ragged, by_groups),
@@ -100,6 +105,7 @@ LAYERS = {
     [
         ("dense", hessian),
         ("dense", transpose),
+        ("ref", forward_over_reverse),
         ("gated", forward_over_reverse),
         ("scan", reverse_over_reverse),
         ("ragged", transpose),
