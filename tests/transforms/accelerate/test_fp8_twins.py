@@ -149,3 +149,19 @@ def test_a_product_in_a_call_that_the_first_release_did_not_enter_has_one():
     finally:
         jax.config.update("jax_remat3", before)
     assert TWINNED in str(traced)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_an_epilogue_has_second_derivatives_in_its_own_inputs(rng, is_ragged):
+    """Its product has no twin."""
+    x, w, bias = (rng.standard_normal(x, np.float32) / 3 for x in ((32, 16), (2, 16, 16), (2, 16)))
+
+    def total(bias, **fp8):
+        if is_ragged:
+            return nv.linear(x, w, bias, activation=jnp.tanh, group_sizes=SIZES, **fp8).sum()
+        return nv.accelerate(lambda b: jnp.tanh(jnp.dot(x, w[0]) + b), **fp8)(bias[0]).sum()
+
+    ours, plain = (
+        jax.jit(jax.hessian(functools.partial(total, fp8=y)))(bias) for y in ("row", None)
+    )
+    assert 0 < np.linalg.norm(ours - plain) < 0.05 * np.linalg.norm(plain)
