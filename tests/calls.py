@@ -73,12 +73,9 @@ DIFFERENTIABLE = {
     "linear in groups with fp8": lambda x, experts, bias, sizes: nv.linear(
         x, experts, bias, activation=jnp.tanh, group_sizes=sizes, fp8="row"
     ),
-    "linalg.cholesky": lambda square: nv.linalg.cholesky(square.astype("f4")),
-    "linalg.solve_triangular": lambda square, x: nv.linalg.solve_triangular(
-        square.astype("f4"), x.astype("f4")
-    ),
-    "linalg.cho_solve": lambda bias, square: nv.linalg.cho_solve(
-        (square.astype("f4"), True), bias.astype("f4")
+    "linalg": lambda square, bias: nv.linalg.cho_solve(
+        (nv.linalg.cholesky(square.astype("f4")), True),
+        nv.linalg.solve_triangular(square.astype("f4"), bias.astype("f4")),
     ),
     "fp8.matmul": lambda x, w: nv.fp8.matmul(x, w),
     "fp8.matmul by blocks": lambda x, experts: nv.fp8.matmul(x, experts, recipe="block"),

@@ -5,6 +5,7 @@ fall-back to XLA is an error unless the test allows it.
 """
 
 import gc
+import itertools
 import os
 import zlib
 
@@ -47,20 +48,38 @@ _NEVER_SAMPLED = "test_compilation", "test_launcher", "test_nnx", "test_release"
 def pytest_addoption(parser):
     parser.addoption("--target", help="run every test with another card's plans, such as sm_80")
     parser.addoption("--harden", action="store_true", help="run the long tests, at full length")
-    parser.addoption("--sample", action="store_true", help="run about a tenth of the cases")
+    parser.addoption("--sample", action="store_true", help="run about a twentieth of the cases")
+    parser.addoption("--thin", action="store_true", help="run a third of each sweep's cases")
+
+
+def pytest_configure(config):
+    """Workers inherit it. BLAS's idle threads would spin on each other's cores."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def _lot(item):
+    """A stride could follow one parameter's values."""
+    return zlib.crc32(item.nodeid.encode())
+
+
+def _outside_sample(items):
+    return [x for x in items if _lot(x) % 20 and x.path.stem not in _NEVER_SAMPLED]
+
+
+def _thinned_out(items):
+    sweeps = {}
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("gpu"):
+            sweeps.setdefault((item.path, item.originalname), []).append(item)
+    return [x for y in sweeps.values() for x in sorted(y, key=_lot)[max(2, -(-len(y) // 3)) :]]
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sample"):
-        return
-    kept, dropped = [], []
-    for item in items:
-        # A stride could follow one parameter's values.
-        is_drawn = zlib.crc32(item.nodeid.encode()) % 10 == 0
-        is_kept = is_drawn or item.path.stem in _NEVER_SAMPLED
-        (kept if is_kept else dropped).append(item)
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    for option, leave_out in ("--sample", _outside_sample), ("--thin", _thinned_out):
+        if config.getoption(option):
+            config.hook.pytest_deselected(items=(dropped := leave_out(items)))
+            items[:] = itertools.filterfalse(set(dropped).__contains__, items)
 
 
 def pytest_runtest_setup(item):

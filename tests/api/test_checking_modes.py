@@ -86,6 +86,7 @@ def _usual_results(name):
     return _results(name, _uses(name))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_mode_changes_no_result(name, mode):
@@ -102,6 +103,7 @@ def test_a_mode_changes_no_result(name, mode):
         _assert_same(actual, usual_results[use], use)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CALLS)
 def test_a_nan_in_the_result_raises(name):
     for fn, (first, *others) in _uses(name).values():

@@ -95,6 +95,7 @@ def test_it_is_at_least_as_close_to_float64_as_optax(seed, sizes, spread, share_
         assert _total_error(own, expected) <= bound * _total_error(other, expected)
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize(
     ("dtype", "is_tied", "keywords"),
@@ -111,6 +112,7 @@ def test_chunks_of_unequal_sizes(rng, dtype, is_tied, keywords):
         assert_loss_is_right(x, w, labels, weights=weights, is_tied=is_tied, **keywords)
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize(("sizes", "chunk"), [((17, 9, 65), 1000), ((32, 256, 2001), 16)])
 def test_an_odd_vocabulary_with_a_short_k(rng, sizes, chunk):
@@ -171,6 +173,7 @@ def test_what_cannot_be_refused_gives_nan(rng):
     assert np.isnan(nv.linear_cross_entropy(*head, softcap=jnp.zeros(())))
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("offset", [-30000, 0, 30000])

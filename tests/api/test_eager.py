@@ -60,6 +60,7 @@ def twice(call, *arguments):
     return second
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_traces_nothing_and_gives_what_jit_does(name):
     given = arguments_of(CALLS[name], bf16)
@@ -158,6 +159,7 @@ def _changes(monkeypatch):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", _changes(None))
 def test_a_change_is_seen(apply, kind, monkeypatch):
     fn, change = _changes(monkeypatch)[kind]

@@ -113,6 +113,7 @@ def test_a_larger_layer_has_the_same_bits_on_every_run(rng):
         jax.tree.map(np.testing.assert_array_equal, step(learned, indices, cotangent), first)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "sizes", [(0, 8, 8, 2, 2), (3, 8, 8, 2, 0), (3, 8, 0, 2, 2), (3, 0, 8, 2, 2), ((), 8, 8, 2, 2)]
 )

@@ -198,6 +198,7 @@ def test_vmap_scan_and_a_checkpoint(rng, layer):
     _assert_alike(others, [expected] * 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", [_dense, _ragged])
 def test_a_mesh_and_a_cpu_give_the_same_step(request, rng, layer, mesh):
     arrays = draw(rng, (32, 16), (32, 32), (2, 32, 16), (16,))
@@ -263,6 +264,7 @@ def _two_layers(sizes, x, w_down, *first):
     return nv.linear(layer(x, *first, activation=jnp.tanh, **keywords), w_down, **keywords)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_gated", [True, False])
 @pytest.mark.parametrize("sizes", [None, (25, 0, 9)])
 def test_a_derivative_is_the_epilogue_of_the_product_before_it(request, rng, sizes, is_gated):

@@ -148,6 +148,7 @@ def test_both_modes_of_differentiation(rng, epilogue):
     assert_fuses(fn, normal(rng, (24, 40)), primals, tangents)
 
 
+@pytest.mark.sweep
 @each_epilogue
 def test_second_derivatives(rng, epilogue):
     def fn(fuse, *args):
@@ -219,6 +220,7 @@ def test_a_large_gated_product_is_one_kernel(fn):
     assert not any("lays out" in note for note in record.notes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "axes", [(0, None, None), (None, 0, 0), (1, 0, 2), (None, None, 0), (0, 0, None)], ids=str
 )
@@ -344,6 +346,7 @@ UNTRANSLATABLE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("reason", "epilogue"), UNTRANSLATABLE.items(), ids=UNTRANSLATABLE)
 def test_xla_applies_what_no_kernel_can(rng, reason, epilogue):
     args = layer(rng)

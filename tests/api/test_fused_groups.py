@@ -90,6 +90,7 @@ def _assert_step(rng, case, dtype):
     assert not np.any(actual[0][SIZES.sum() :])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [bf16, f32])
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients(rng, case, dtype):

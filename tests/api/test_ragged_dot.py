@@ -112,6 +112,7 @@ def test_large_groups_and_many(sizes, dtype, rng):
     assert not x_gradient[-150:].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("where", ["kernel", "lax"])
 @pytest.mark.parametrize(
     ("given", "meant"),
@@ -299,6 +300,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [*((AxisType.Auto, name) for name in LAYOUTS), (AxisType.Explicit, "experts")],

@@ -53,6 +53,7 @@ def test_the_second_derivative_of_a_square():
     assert jax.hessian(lambda x: nv.dot_general(x, x, OUTER))(1.0) == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("x", [1.5, np.float32(1.5), np.array(1.5)], ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("name", OF_SCALARS)
 def test_scalars(name, x):
@@ -61,6 +62,7 @@ def test_scalars(name, x):
         assert_trees_close(*(jax.tree.map(jnp.asarray, use(f, x)) for f in (ours, plain)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CALLS)
 def test_numpy_arrays(name):
     def results(convert):

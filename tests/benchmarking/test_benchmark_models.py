@@ -36,6 +36,7 @@ def measured_with(accelerated_step, monkeypatch):
     return comparison.measure("toy", workload, rounds=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gpt2-f32", "llama-train", "llama-decode", "experts", "polar"])
 def test_a_model_is_timed_compared_and_reported(name, tmp_path, capsys):
     output = tmp_path / "lines.jsonl"

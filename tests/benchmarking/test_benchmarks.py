@@ -217,6 +217,7 @@ def test_a_sum_that_misses_a_thousandth_of_its_terms_is_out_of_tolerance(dtype):
     assert expectations.breach(case, errors(x[:, 2**7 :].sum(-1)), True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("data", DISTRIBUTIONS)
 def test_every_kind_of_data_is_within_tolerance(data):
     assert errors_of(Case("f32", 12, 10, 16, data=data, peers=()))["ours"].misplaced == 0

@@ -77,6 +77,7 @@ def assert_as_unfused(function, fn, dtype):
     np.testing.assert_array_equal(np.float64(actual), np.float64(expected))
 
 
+@pytest.mark.sweep
 @narrow_dtypes
 @pytest.mark.parametrize("name", IN_A_KERNEL)
 @pytest.mark.parametrize("function", ["linear", "elementwise"])
@@ -84,6 +85,7 @@ def test_constants_and_branches_follow_the_unfused_dtype(function, name, dtype):
     assert_as_unfused(function, IN_A_KERNEL[name], dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("allow_fall_back")
 @narrow_dtypes
 @pytest.mark.parametrize("name", IN_XLA)

@@ -34,6 +34,7 @@ def _assert_right(results, x, w, labels, **keywords):
         assert_within(actual, wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("specs", SPECS)
 def test_no_logits_travel(rng, mesh, specs, request):
     index = list(SPECS).index(specs)

@@ -87,6 +87,7 @@ USES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("use", USES)
 def test_a_transformation_agrees_with_the_plain_expression(rng, use, reduction):

@@ -120,6 +120,7 @@ def test_a_gradient_takes_one_product_for_each_operand_that_needs_it(rng):
     assert count_products(jax.value_and_grad(loss, (0, 1, 2)), *arrays) == 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev], ids=lambda f: f.__name__)
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev], ids=lambda f: f.__name__)
 def test_second_derivatives(rng, outer, inner):

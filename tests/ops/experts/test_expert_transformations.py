@@ -70,6 +70,7 @@ USES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("use", USES)
 def test_a_transformation_agrees_with_the_dense_loop(rng, use):
     learned, indices = draw_layer(rng, 6, 8, 8, 3, 2, f32, biases="d" * ("jvp" in use))
@@ -113,6 +114,7 @@ def test_older_cards_run_it_on_our_kernels(target):
     assert {x.kernel for x in records} == {"mma", "gather_sum"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("spec", [("x",), ("x", "y")])
 def test_sharded_tokens_stay_where_they_are(rng, mesh, spec):
     learned, indices = draw_layer(rng, (2, 256), 8, 8, 3, 2, f32, biases="d")

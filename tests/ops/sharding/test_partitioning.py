@@ -68,6 +68,7 @@ def assert_moves_no_more(ours, plain):
     assert {kind: size for kind, size in ours.items() if size > plain.get(kind, 0)} == {}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_product_and_both_gradients(rng, current_mesh, kernel_calls, layout):
     x_spec, w_spec, y_spec, (m, n, k) = LAYOUTS[layout]

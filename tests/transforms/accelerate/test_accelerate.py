@@ -90,6 +90,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fn", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_values_and_gradients_inside_and_outside(rng, fn):
     args = square(rng, 2)
@@ -115,6 +116,7 @@ def test_other_transformations_outside(rng, outer):
     assert_all_taken(outer(nv.accelerate(fn)), plain, *args)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 def test_shard_map(rng, axis_type, check_vma):
@@ -140,6 +142,7 @@ def test_shard_map(rng, axis_type, check_vma):
         assert_like_float64(results, with_gradients(plain), x, w)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs(rng, seed):
     steps = [

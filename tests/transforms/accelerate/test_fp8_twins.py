@@ -100,6 +100,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "derive"),
     [

@@ -92,6 +92,7 @@ def assert_right(ours, plain, *args, roundings=3):
     assert_like_float64(jax.jit(ours)(*args), plain, *args, roundings=roundings)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_gated_layer_is_one_kernel_and_so_is_its_derivative(rng, name):
     layer, shapes = LAYERS[name]
@@ -186,6 +187,7 @@ POLICIES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "policy"),
     [

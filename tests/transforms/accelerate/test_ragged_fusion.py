@@ -59,6 +59,7 @@ def test_it_fuses_both_passes(name):
     assert not any("XLA" in note for x in records for note in x.notes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", HIDDEN)
 def test_values_stay_those_of_lax_even_past_the_last_group(rng, name, request):
     if name == "packed" and not ON_GPU:

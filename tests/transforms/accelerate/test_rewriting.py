@@ -98,6 +98,7 @@ def assert_all_taken(ours, plain, *args):
     assert_like_float64(jax.jit(ours)(*args), plain, *args)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", HOLDERS)
 def test_values_and_gradients_inside_and_outside(rng, mode, name):
     def fn(x, w):
@@ -108,6 +109,7 @@ def test_values_and_gradients_inside_and_outside(rng, mode, name):
     assert_all_taken(gradients(nv.accelerate(fn)), gradients(fn), *args)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fn", [root, with_vjp, with_jvp])
 def test_vmap_outside(rng, mode, fn):
     x, w = operands(rng)
@@ -115,6 +117,7 @@ def test_vmap_outside(rng, mode, fn):
     assert_all_taken(ours, plain, jnp.stack([x, x.T]), w)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "policy",
     [
