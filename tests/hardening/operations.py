@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import losses
 import numpy as np
 import triangles
+import weights
 from checks import (
     DTYPES,
     F32_SUM,
@@ -28,6 +29,7 @@ from fp8_checks import GRANULARITIES, RECIPES, e4m3, e5m2, quantized, real, unev
 
 import jax_nuvec as nv
 from jax_nuvec.ops.cross_entropy import lowering as loss_lowering
+from jax_nuvec.ops.fp8.quantize.absorption import Absorption
 
 # Approximations of 14 bits stand in for exp and tanh where the result has 16.
 _SHORTCUT = 2.0**-13
@@ -37,11 +39,11 @@ class Dice(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.rng = np.random.default_rng(seed)
-        self.dtype, self._multiple = self.choice(DTYPES), self.choice([1, 1, 2, 8, 8])
+        self.dtype, self.multiple = self.choice(DTYPES), self.choice([1, 1, 2, 8, 8])
 
     def sizes(self, *largest):
         """Log-uniform, and aligned alike."""
-        return [self._multiple * -(-round(x ** self.random()) // self._multiple) for x in largest]
+        return [self.multiple * -(-round(x ** self.random()) // self.multiple) for x in largest]
 
     def normal(self, *shape, scale=1.0):
         return (scale * normal(self.rng, shape)).astype(self.dtype)
@@ -247,14 +249,62 @@ def cross_entropy(dice):
         losses.assert_within(actual, wanted)
 
 
-def expert_layer(dice):
+def expert_layer(dice, **keywords):
     sizes, choices = dice.sizes(600, 300, 300), dice.choice([(1, 1), (4, 2), (8, 3), (40, 4)])
     forms = {"gate": dice.random() < 0.8, "biases": dice.choice(["", "", "ud"])}
     learned, indices = expert_layers.draw_layer(dice.rng, *sizes, *choices, dice.dtype, **forms)
     indices -= dice.choice([0, 1])
     expert_layers.assert_step_is_right(
-        dice.rng, learned, indices, run=lambda step: functools.partial(dice.call, step)
+        dice.rng, learned, indices, run=lambda step: functools.partial(dice.call, step), **keywords
     )
+
+
+def fp8_expert_layer(dice):
+    """Its epilogues quantise wherever they can, or nowhere."""
+    saved = dice.choice([np.inf, np.inf, -np.inf])
+    dice.multiple = dice.choice([80, 128]) if saved > 0 else dice.multiple
+    with mock.patch.object(Absorption, "saved_microseconds", return_value=saved):
+        expert_layer(dice, fp8=dice.choice(RECIPES))
+
+
+def fp8_fused_step(dice):
+    (m, n, k), recipe = dice.sizes(700, 700, 1500), dice.choice(RECIPES)
+    x, w, addend, cotangent = (dice.normal(*y) for y in ((m, k), (k, n), (m, n), (m, n)))
+
+    def step(x, w, addend, cotangent):
+        def layer(x, w):
+            return nv.fused_matmul(x, w, lambda s, y: 2 * s + y, addend, fp8=recipe)
+
+        return fp8_checks.step(layer, x, w, cotangent)
+
+    y, *gradients = dice.run(step, x, w, addend, cotangent)
+    forward, *backward = fp8_checks.step_factors(recipe, x, w, 2 * cotangent)
+    fp8_checks.assert_scaled_product(y, *forward, widened(addend), 2)
+    for gradient, factors in zip(gradients, backward, strict=True):
+        fp8_checks.assert_scaled_product(gradient, *factors)
+
+
+def quantized_layer(dice):
+    """Dense or in groups, and with or without a gate."""
+    dice.multiple = dice.choice([1, 8, 8, 32])
+    (m, n, k), kind = dice.sizes(600, 700, 1500), dice.choice(weights.KINDS)
+    n, k = (x + dice.choice([0, 128, 128, 128]) for x in (n, k))  # Tiny weights are not decoded.
+    groups, dtype = dice.choice([(), (), (1,), (5,)]), dice.choice([bf16, f16])
+    x = (normal(dice.rng, (m, k)) / k**0.5).astype(dtype)
+    drawn = [weights.draw(dice.rng, kind, (*groups, k, n)) for _ in range(dice.choice([1, 1, 2]))]
+    owners = np.sort(dice.rng.integers(0, *groups, m)) if groups else None
+    sizes = np.bincount(owners, minlength=groups[0]).astype(np.int32) if groups else None
+    layer = nv.linear if len(drawn) == 1 else functools.partial(nv.gated_linear, activation=abs)
+    print(kind, dtype, (m, n, k), groups, len(drawn))
+    actual = dice.call(functools.partial(layer, group_sizes=sizes), x, *(w for w, _ in drawn))
+
+    def product(x, w):
+        return (x @ w)[owners, np.arange(m)] if groups else x @ w
+
+    *gate, up = (product(widened(x), w) for _, w in drawn)
+    size = np.prod([product(abs(widened(x)), abs(w)) for _, w in drawn], 0)
+    tolerance = len(drawn) * (F32_SUM + float(jnp.finfo(dtype).eps) / 2)
+    assert_close(actual, abs(gate[0]) * up if gate else up, size, tolerance)
 
 
 def _system(dice):
@@ -300,10 +350,13 @@ FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm,
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
 FIRST_LOSS_SEED, FIRST_EXPERTS_SEED = 2800, 2950
 FIRST_LINALG_SEED, LINALG_OPERATIONS = 3050, (cholesky, triangular_solve)
-SEED_COUNT = 3250
+FIRST_NARROW_SEED, SEED_COUNT = 3250, 3650
+NARROW_OPERATIONS = quantized_layer, fp8_fused_step, quantized_layer, fp8_expert_layer
 
 
 def operation_of(seed):
+    if seed >= FIRST_NARROW_SEED:
+        return NARROW_OPERATIONS[seed % len(NARROW_OPERATIONS)]
     if seed >= FIRST_LINALG_SEED:
         return LINALG_OPERATIONS[seed % len(LINALG_OPERATIONS)]
     if seed >= FIRST_EXPERTS_SEED:

@@ -1,5 +1,6 @@
 """Has the lowering take a random plan among those that can run each product."""
 
+import math
 import random
 
 import triangles
@@ -7,7 +8,8 @@ from problems import crowded, draw_plan
 
 from jax_nuvec.gemm.planner import candidates
 from jax_nuvec.ops.cross_entropy import kernel_steps
-from jax_nuvec.ops.dot import lowering
+from jax_nuvec.ops.dot import decoding, lowering
+from jax_nuvec.ops.fp8 import own_kernel
 from jax_nuvec.ops.ragged import lowering as ragged_lowering
 
 _TRAITS = "kernel", "method", "cluster", "resident", "ping_pong"
@@ -21,6 +23,7 @@ def use_random_plans(seed, monkeypatch):
         dice = random.Random(f"{seed} {problem.m} {problem.n} {problem.k}")
         device = dice.choice([device, crowded(device)])
         is_whole = problem.gate or problem.second or problem.is_ragged_in_m
+        is_whole = is_whole or problem.quantized or (problem.groups and problem.a.scales)
         splits = (
             None
             if is_whole or (problem.groups and problem.batch[1:])
@@ -33,6 +36,9 @@ def use_random_plans(seed, monkeypatch):
         print(plans[-1].choice)
         return plans[-1]
 
+    def best_plan(*task):
+        return choose_plan(*task) if any(candidates(*task)) else None
+
     def plans_of_update(problem, device, constraints):
         """One, with each kernel and method as likely as another."""
         kinds = {}
@@ -42,6 +48,13 @@ def use_random_plans(seed, monkeypatch):
         return [dice.choice(dice.choice(list(kinds.values())))] if kinds else []
 
     triangles.plan_products_by(plans_of_update, monkeypatch)
+
+    def decoding_is_free(problem, *rest):
+        return 0 if problem.b.packed and any(candidates(problem, *rest)) else math.inf
+
+    if seed % 3:
+        monkeypatch.setattr(decoding, "_microseconds", decoding_is_free)
+    monkeypatch.setattr(own_kernel, "best_plan", best_plan)
     for module in lowering, ragged_lowering, kernel_steps:
         monkeypatch.setattr(module, "choose_plan", choose_plan)
     monkeypatch.setattr(lowering, "is_worth_one_kernel", lambda *task: any(candidates(*task)))

@@ -13,12 +13,15 @@ from hardening.operations import (
     FIRST_EXPERTS_SEED,
     FIRST_LINALG_SEED,
     FIRST_LOSS_SEED,
+    FIRST_NARROW_SEED,
     FIRST_SCIENCE_SEED,
     FIRST_TRAINING_SEED,
     FP8_OPERATIONS,
     OPERATIONS,
     SEED_COUNT,
     Dice,
+    fp8_expert_layer,
+    fp8_fused_step,
     operation_of,
 )
 from hardening.plans import use_random_plans
@@ -32,6 +35,7 @@ def pytest_generate_tests(metafunc):
         sample = *range(len(OPERATIONS)), *range(FIRST_SCIENCE_SEED, FIRST_SCIENCE_SEED + 3)
         sample += FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 1, FIRST_LOSS_SEED, FIRST_EXPERTS_SEED
         sample += FIRST_LINALG_SEED, FIRST_LINALG_SEED + 1
+        sample += tuple(range(FIRST_NARROW_SEED + 1, FIRST_NARROW_SEED + 4))
         metafunc.parametrize(
             "seed", range(SEED_COUNT) if metafunc.config.getoption("--harden") else sample
         )
@@ -39,7 +43,7 @@ def pytest_generate_tests(metafunc):
 
 def test_a_random_problem_agrees_with_float64(seed, request, monkeypatch):
     use_random_plans(seed, monkeypatch)
-    if operation_of(seed) in FP8_OPERATIONS:
+    if operation_of(seed) in (*FP8_OPERATIONS, fp8_fused_step, fp8_expert_layer):
         request.getfixturevalue("fp8_hardware")
     if os.environ.get(initcheck.VARIABLE):
         initcheck.show_all_stores(monkeypatch)

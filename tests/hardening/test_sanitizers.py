@@ -11,7 +11,7 @@ import pytest
 
 import jax_nuvec as nv
 from hardening import initcheck
-from hardening.operations import Dice, operation_of, ragged_step
+from hardening.operations import Dice, fp8_expert_layer, operation_of, ragged_step
 from hardening.plans import use_random_plans
 
 SEEDS = (
@@ -44,6 +44,8 @@ SEEDS = (
     2825,
     2950,
     2960,
+    *(3051, 3059, 3064),
+    *(3250, 3253, 3254, 3255, 3258, 3263, 3266, 3288),
 )
 KINDS = {
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
@@ -60,6 +62,10 @@ KINDS = {
     *("gathers its rows", "sums two products", "expert_layer on gather_sum", "ragged K in parts"),
     *(f"reductions by {x}" for x in ("wgmma", "a pass")),
     *(f"{x}: one triangle, mirrored" for x in ("symmetric", "Hermitian")),
+    *("cholesky 3xf16", "triangular_solve 3xtf32", "triangular_solve in parts", "in place"),
+    *("skinny e4m3/128", "skinny e2m1/32", "skinny in parts", "wgmma int4/32"),
+    *("quantized_layer on dequantize", "fp8_fused_step on wgmma", "fp8_expert_layer on wgmma"),
+    *(f"{verb} 2 of its results" for verb in ("measures", "quantises")),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
 _SANITIZER_FLAGS = (
@@ -158,7 +164,7 @@ def test_the_sanitizer_finds_nothing(tool, seed):
     file = Path(__file__).with_name("test_random_problems.py")
     test = f"{file}::test_a_random_problem_agrees_with_float64[{seed}]"
     # The optional check of TMA refuses the overlapping axes of a ragged K's tensor maps.
-    checks_tma = operation_of(seed) is not ragged_step
+    checks_tma = operation_of(seed) not in (ragged_step, fp8_expert_layer)
     run = sanitized(tool, "-m", "pytest", "-q", "--harden", test, checks_tma=checks_tma)
     assert run.returncode == 0
     assert "1 passed" in run.stdout
