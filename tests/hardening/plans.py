@@ -36,8 +36,11 @@ def use_random_plans(seed, monkeypatch):
         print(plans[-1].choice)
         return plans[-1]
 
-    def best_plan(*task):
-        return choose_plan(*task) if any(candidates(*task)) else None
+    def best_plan(problem, *rest):
+        """Some seeds leave to cuBLASLt what it can run."""
+        is_bare = not (problem.groups or problem.inputs or problem.is_compound)
+        has_plan = any(candidates(problem, *rest)) and (seed % 3 or not is_bare)
+        return choose_plan(problem, *rest) if has_plan else None
 
     def plans_of_update(problem, device, constraints):
         """One, with each kernel and method as likely as another."""
