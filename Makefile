@@ -4,7 +4,7 @@ VENV ?= .venv
 # Further requirements, such as jax==0.10.2.
 PINS ?=
 # CI names uv, which unpacks each wheel once for all its environments.
-INSTALL ?= $(python) -m pip install
+INSTALL_PACKAGES ?= $(python) -m pip install
 # Each worker on a GPU holds its own context and buffers.
 PYTEST_FLAGS ?= -n auto --maxprocesses 8
 
@@ -52,5 +52,5 @@ $(VENV)/bin/pip:
 
 # An editable install reads Python and kernel sources from the checkout, and the launcher from $(VENV).
 $(installed): pyproject.toml CMakeLists.txt ffi $(wildcard ffi/*) | $(VENV)/bin/pip
-	$(INSTALL) --editable ".[test,lint,examples$(if $(EXTRA),$(comma)$(EXTRA))]" $(PINS)
+	$(INSTALL_PACKAGES) --editable ".[test,lint,examples$(if $(EXTRA),$(comma)$(EXTRA))]" $(PINS)
 	touch $@

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple, Self
@@ -208,6 +208,13 @@ class Matrix:
         """The bytes, up to a cache line, on a multiple of which every stored row starts."""
         strides = self.as_stored.row_stride, *self.batch_strides
         return math.gcd(CACHE_LINE, self.offset_bytes, *(x * self.item_bytes for x in strides))
+
+    def block(self, rows: range, columns: range, first_matrix: Sequence[int] = ()) -> Self:
+        """A view of some rows and columns, from this place in the batch on."""
+        offset = rows.start * self.row_stride + columns.start * self.column_stride
+        offset += sum(i * x for i, x in zip(first_matrix, self.batch_strides, strict=False))
+        offset_bytes = self.offset_bytes + offset * self.item_bytes
+        return replace(self, rows=len(rows), columns=len(columns), offset_bytes=offset_bytes)
 
     def longest_run(self, most: int) -> int:
         """The most elements, up to `most` and 16 bytes, of which every stored row is whole runs."""

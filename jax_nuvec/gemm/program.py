@@ -21,7 +21,7 @@ def _launches(plan: Plan, device: Device, overlaps_passes: bool) -> list[Launch]
 
 @functools.lru_cache(maxsize=256)
 def gemm_program(plan: Plan, device: Device, *, overlaps_passes: bool = True) -> Program:
-    """Without `overlaps_passes`, every kernel waits for the one before it reads anything."""
+    """Without `overlaps_passes`, no kernel reads anything until the previous one has ended."""
     slabs = list(slab_plans(plan, device))
     steps = tuple(step for slab in slabs for step in _launches(slab, device, overlaps_passes))
     return Program(steps, max(slab.kernel.workspace.size for slab in slabs), plan.overwrites)

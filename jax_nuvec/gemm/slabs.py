@@ -25,10 +25,7 @@ def _slab(problem: Problem, starts: Extents, sizes: Extents) -> Problem:
     (*first_matrix, first_m, first_n), (*batch, m, n) = starts, sizes
 
     def part(matrix: Matrix, row: int, rows: int, column: int, columns: int) -> Matrix:
-        strides = *matrix.batch_strides, matrix.row_stride, matrix.column_stride
-        offset = sum(i * s for i, s in zip((*first_matrix, row, column), strides, strict=True))
-        offset_bytes = matrix.offset_bytes + offset * matrix.item_bytes
-        return replace(matrix, rows=rows, columns=columns, offset_bytes=offset_bytes)
+        return matrix.block(range(row, row + rows), range(column, column + columns), first_matrix)
 
     reduced = (
         x._replace(matrix=part(x.matrix, first_m, m, 0, x.matrix.columns))

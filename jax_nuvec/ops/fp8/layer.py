@@ -218,20 +218,20 @@ def _jvp(layer: Layer, primals: Sequence[Any], changes: Sequence[Any]) -> Any:
     # Pre-activations that the derivative does not read are dropped as dead code.
     own, accumulators = [x.primal for x in layer.outputs], PREACTIVATIONS[:count]
     outputs = layer.outputs if is_bare else (*own, *(x for x in accumulators if x not in own))
+    of_inputs = {i: x for i, x in enumerate(tangents.inputs, count) if x is not None}
     if not (is_bare or any(saves)):
         # Only the epilogue's inputs move. Apart from the product, it has higher derivatives too.
         unread = jax.lax.stop_gradient(given.inputs)
         constants = layer.multiply(rows, accumulators, quantized._replace(inputs=unread))
-        moving = {i: x for i, x in enumerate(tangents.inputs, count) if x is not None}
         arguments = [*constants, *given.inputs]
         apply = functools.partial(layer.apply, rows)
-        return apply(*arguments), tangent_of(apply, arguments, moving)
+        return apply(*arguments), tangent_of(apply, arguments, of_inputs)
     results = layer.multiply(rows, outputs, quantized)
     moving = _tangents_of_products(layer, rows, copies, tangents)
     if is_bare:
         return results, [moving[0]]
     arguments = [*(results[outputs.index(x)] for x in accumulators), *given.inputs]
-    moving |= {i: x for i, x in enumerate(tangents.inputs, count) if x is not None}
+    moving |= of_inputs
     return results[: len(own)], _tangents_of_results(layer, rows, given, arguments, moving)
 
 

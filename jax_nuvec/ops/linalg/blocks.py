@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from jax_nuvec.gemm.arguments import matrix_struct, scheduler
 from jax_nuvec.gemm.problem import Matrix, ceil_div, power_of_two_from
 from jax_nuvec.gemm.tiling import Schedule
-from jax_nuvec.ops.linalg.system import System, block_of
+from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.runtime.arguments import Members
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
@@ -79,8 +79,8 @@ class Factor(Step):
         system, span, held = self.system, self.span, _held_order(self.system)
         side, batch = 16 if held > 32 else 8, (system.matrices,)
         members: Members = {
-            "given": matrix_struct(block_of(self.pending, span, span), "const Element"),
-            "result": matrix_struct(block_of(system.result, span, span), "Element"),
+            "given": matrix_struct(self.pending.block(span, span), "const Element"),
+            "result": matrix_struct(system.result.block(span, span), "Element"),
             "is_first": int(span.start == 0),
         }
         settings: Settings = {
@@ -97,7 +97,7 @@ class Factor(Step):
 
 
 def _from_last_column(matrix: Matrix) -> Matrix:
-    last = block_of(matrix, range(matrix.rows), range(matrix.columns - 1, matrix.columns))
+    last = matrix.block(range(matrix.rows), range(matrix.columns - 1, matrix.columns))
     return replace(last, columns=matrix.columns, column_stride=-matrix.column_stride)
 
 
@@ -134,8 +134,8 @@ class Substitute(Step):
 
     def launches(self, device: Device, *, is_last: bool) -> list[Launch]:
         system, rows, span = self.system, self.rows, self.span
-        triangle = block_of(system.triangle, span, span)
-        given, result = (block_of(x, rows, span) for x in (self.pending, system.result))
+        triangle = system.triangle.block(span, span)
+        given, result = (x.block(rows, span) for x in (self.pending, system.result))
         settings: Settings = {
             "TILE_M": self._warps * _SIDES_PER_WARP,
             "LANES": _LANES,

@@ -10,12 +10,6 @@ BLOCK_BYTES = 512
 CHOLESKY_SHARE, SOLVE_SHARE = 1 / 6, 1 / 2
 
 
-def block_of(matrix: Matrix, rows: range, columns: range) -> Matrix:
-    offset = rows.start * matrix.row_stride + columns.start * matrix.column_stride
-    offset_bytes = matrix.offset_bytes + offset * matrix.item_bytes
-    return replace(matrix, rows=len(rows), columns=len(columns), offset_bytes=offset_bytes)
-
-
 def conjugate_of(matrix: Matrix) -> Matrix:
     return replace(matrix, conjugated=matrix.is_complex and not matrix.conjugated)
 

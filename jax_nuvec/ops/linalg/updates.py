@@ -9,7 +9,7 @@ from jax_nuvec.gemm.planner import Constraints, build_within_limit, candidates
 from jax_nuvec.gemm.problem import Matrix, Output, Problem
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.linalg.blocks import Step
-from jax_nuvec.ops.linalg.system import System, block_of
+from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address, Launch
 
@@ -34,9 +34,9 @@ class Subtraction:
     def blocks(self) -> tuple[Matrix, ...]:
         """In the order of the problem's buffers. Each is as aligned as its whole matrix."""
         return (
-            block_of(self.system.result, self.rows, self.solved),
-            block_of(self.system.triangle, self.span, self.solved),
-            *(block_of(x, self.rows, self.span) for x in (self.source, self.target)),
+            self.system.result.block(self.rows, self.solved),
+            self.system.triangle.block(self.span, self.solved),
+            *(x.block(self.rows, self.span) for x in (self.source, self.target)),
         )
 
     @property

@@ -13,7 +13,7 @@ from jax_nuvec.gemm.planner import Constraints
 from jax_nuvec.gemm.problem import Matrix
 from jax_nuvec.ops.linalg.blocks import Factor, Substitute
 from jax_nuvec.ops.linalg.recursion import program_of, steps_of, workspace_bytes
-from jax_nuvec.ops.linalg.system import System, block_of
+from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.ops.linalg.updates import Update
 from jax_nuvec.runtime.device import TARGETS
 
@@ -50,7 +50,7 @@ class Memory:
         buffer = system.result.buffer if system.lies_in_result(matrix) else matrix.buffer
         for row in rows[::step]:
             for column in (x for x in columns[::step] if x <= row or not system.is_cholesky):
-                element = block_of(matrix, range(row, row + 1), range(column, column + 1))
+                element = matrix.block(range(row, row + 1), range(column, column + 1))
                 yield (buffer, element.offset_bytes), (row, column)
 
     def write(self, matrix, rows, columns, progress):
