@@ -1,6 +1,7 @@
 """The table of cases."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,12 @@ DEFAULT_SUITES = (
     *("fused", "fp8", "fp8-step", "ragged", "streaming"),
 )
 
-_RANDOM_SHAPES, _LARGEST_RANDOM_SIZE = 40, 16384
+_RANDOM_SHAPES, _LARGEST_RANDOM_SIZE = 60, 16384
+# The widths and hidden sizes of published transformers.
+_LAYERS = (
+    *((768, 3072), (896, 4864), (1024, 4096), (1152, 4304), (1536, 8960), (2048, 8192)),
+    *((2560, 9728), (2880, 2880), (3584, 18944), (4096, 11008), (4096, 14336), (5120, 13824)),
+)
 _CUBLAS = ("cublas",)
 _RECIPES = OURS, Variant("ours-row", recipe="row"), Variant("ours-block", recipe="block")
 
@@ -87,12 +93,28 @@ def _tiny() -> list[Case]:
     ]
 
 
+def _any_shape(generator: random.Random) -> tuple[int, int, int, str]:
+    m, n, k = (round(_LARGEST_RANDOM_SIZE ** generator.random()) for _ in range(3))
+    return m, n, k, generator.choice(LAYOUTS)
+
+
+def _layer_shape(generator: random.Random) -> tuple[int, int, int, str]:
+    """A layer's forward product or one of its gradients, on any number of tokens."""
+    tokens = round(_LARGEST_RANDOM_SIZE ** math.sqrt(generator.random()))
+    width, hidden = generator.choice(_LAYERS)
+    inputs, outputs = generator.choice([(width, hidden), (hidden, width), (width, width)])
+    forward = tokens, outputs, inputs, "nn"
+    gradients = (tokens, inputs, outputs, "nt"), (inputs, outputs, tokens, "tn")
+    return generator.choice([forward, forward, *gradients])
+
+
 def _random(seed: int) -> list[Case]:
-    generator, cases = random.Random(seed), []
-    for dtype in ("f16", "bf16", "f32", "tf32") * (_RANDOM_SHAPES // 4):
-        m, n, k = (round(_LARGEST_RANDOM_SIZE ** generator.random()) for _ in range(3))
-        cases.append(Case(dtype, m, n, k, generator.choice(LAYOUTS), peers=("xla-plain",)))
-    return cases
+    generator, dtypes = random.Random(seed), itertools.cycle(("f16", "bf16", "f32", "tf32"))
+    return [
+        Case(next(dtypes), *draw(generator), peers=("xla-plain",))
+        for draw in (_any_shape, _layer_shape)
+        for _ in range(_RANDOM_SHAPES // 2)
+    ]
 
 
 def suites(seed: int = 0) -> dict[str, list[Case]]:

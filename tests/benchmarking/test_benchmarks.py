@@ -307,7 +307,7 @@ def test_the_table_of_cases():
     table = suites()
     assert sum(len(table[suite]) for suite in DEFAULT_SUITES) == 59
     assert all(len({case.name for case in cases}) == len(cases) for cases in table.values())
-    assert len(table["random"]) == 40
+    assert len(table["random"]) == 60
     assert suites(0)["random"] == table["random"] != suites(1)["random"]
 
 
