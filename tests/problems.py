@@ -9,10 +9,11 @@ import numpy as np
 from checks import F32_SUM, ON_GPU, TF32_SUM, assert_close, bf16, c64, f16, f32, normal, widened
 from hypothesis import strategies as st
 
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.plan import Choice
 from jax_nuvec.gemm.planner import build_plan, candidates
-from jax_nuvec.gemm.problem import Accuracy, Groups, Matrix, Output, Problem
+from jax_nuvec.gemm.problem import Accuracy, Groups, Output, Problem
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.jaxprs.views import dense_strides

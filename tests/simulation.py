@@ -19,7 +19,8 @@ from jax_nuvec.epilogue.evaluation import Epilogue, evaluate
 from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import IDENTITY, Argument
 from jax_nuvec.gemm.backends.cublaslt import Granularity
-from jax_nuvec.gemm.problem import SCALE_BLOCK, Rest, Symmetry
+from jax_nuvec.gemm.matrix import SCALE_BLOCK
+from jax_nuvec.gemm.problem import Rest, Symmetry
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import FP8_DTYPES, JAX_DTYPES
 from jax_nuvec.ops.cross_entropy import label_terms, lax_steps, rescale

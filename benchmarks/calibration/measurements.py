@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from benchmarks.lines import Line
 from jax_nuvec.gemm import tunings
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.plan import Choice, Plan
 from jax_nuvec.gemm.planner import build_plan
-from jax_nuvec.gemm.problem import Accuracy, Groups, Matrix, Output, Problem
+from jax_nuvec.gemm.problem import Accuracy, Groups, Output, Problem
 from jax_nuvec.runtime.device import Device
 
 

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.case import LAYOUTS, Case
-from jax_nuvec.gemm.problem import round_up
+from jax_nuvec.gemm.matrix import round_up
 
 _DTYPES = "bf16", "bf16", "bf16", "f16", "f32", "f32", "f32", "tf32"
 _BATCHED_SHARE, _BIASED_SHARE = 0.25, 0.15

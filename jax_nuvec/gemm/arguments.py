@@ -1,6 +1,7 @@
 """The components that the product kernels and their passes share."""
 
-from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Matrix, Problem, Rest, Symmetry, ceil_div
+from jax_nuvec.gemm.matrix import Matrix, ceil_div
+from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Groups, Problem, Rest, Symmetry
 from jax_nuvec.gemm.tiling import Schedule, Tile, index_type, shifted_staging_bytes, subtile_n
 from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.arguments import Member, Members, Pointer, Struct

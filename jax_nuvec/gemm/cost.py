@@ -5,8 +5,9 @@ from typing import Any
 
 from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.demand import Demand
+from jax_nuvec.gemm.matrix import SECTOR_BYTES
 from jax_nuvec.gemm.plan import Plan
-from jax_nuvec.gemm.problem import SECTOR_BYTES, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.slabs import count_slabs
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.rates import Rates

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from jax_nuvec.gemm.problem import CACHE_LINE, Matrix
+from jax_nuvec.gemm.matrix import CACHE_LINE, Matrix
 
 _LONGEST_BURST = 4 * CACHE_LINE
 

@@ -7,7 +7,8 @@ column, and a real result only its first row.
 
 from dataclasses import replace
 
-from jax_nuvec.gemm.problem import Embedding, Matrix, Problem
+from jax_nuvec.gemm.matrix import Embedding, Matrix
+from jax_nuvec.gemm.problem import Problem
 
 
 def orientations(problem: Problem) -> tuple[bool, ...]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from jax_nuvec.gemm.arguments import matrix_struct
-from jax_nuvec.gemm.problem import Matrix, Problem, Rest
+from jax_nuvec.gemm.matrix import Matrix
+from jax_nuvec.gemm.problem import Problem, Rest
 from jax_nuvec.runtime.arguments import Member, Members, Struct
 from jax_nuvec.runtime.source import Component, Settings
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.matrix import ITEM_BYTES, TMA_ALIGNMENT, Matrix
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import choose_plan
-from jax_nuvec.gemm.problem import ITEM_BYTES, TMA_ALIGNMENT, Accuracy, Matrix, Output, Problem
+from jax_nuvec.gemm.problem import Accuracy, Output, Problem
 from jax_nuvec.gemm.stacks import flattened, stack_axis
 from jax_nuvec.gemm.tiling import WARPGROUP_ROWS
 from jax_nuvec.runtime.device import Device

@@ -56,6 +56,11 @@ class KernelPlan:
         return self.choice.method
 
     @property
+    def widening(self) -> int:
+        """A decomposed operand has several elements for each value."""
+        return self.problem.a.item_bytes // self.workspace.a.item_bytes
+
+    @property
     def name(self) -> str:
         """As a profiler shows it."""
         dtypes = dict.fromkeys([self.problem.a.dtype, self.problem.b.dtype])

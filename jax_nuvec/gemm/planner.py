@@ -13,10 +13,11 @@ from jax_nuvec.gemm import tunings
 from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.cost import estimate
 from jax_nuvec.gemm.embedding import as_real, orientations
+from jax_nuvec.gemm.matrix import ceil_div, round_up
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice, Plan
-from jax_nuvec.gemm.problem import Output, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Output, Problem
 from jax_nuvec.gemm.slabs import in_slabs, slabs_like
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import split_along_k, usual_workspace_limit

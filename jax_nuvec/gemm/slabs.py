@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from jax_nuvec.gemm.matrix import Matrix, ceil_div, round_up
 from jax_nuvec.gemm.plan import Plan
-from jax_nuvec.gemm.problem import Matrix, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 
 # Each slab adds its launches to the custom call.
 _MOST_SLABS = 256

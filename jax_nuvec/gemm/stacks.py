@@ -3,7 +3,8 @@
 import functools
 import math
 
-from jax_nuvec.gemm.problem import Matrix, Output, Problem, round_up
+from jax_nuvec.gemm.matrix import Matrix, round_up
+from jax_nuvec.gemm.problem import Output, Problem
 from jax_nuvec.gemm.tiling import WARPGROUP_ROWS
 
 _ALIGNED_ELEMENTS = 8

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import CACHE_LINE, Problem, ceil_div
+from jax_nuvec.gemm.matrix import CACHE_LINE, ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Schedule, Tile
 
 _MOST_PARTS = 8

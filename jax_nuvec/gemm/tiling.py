@@ -5,14 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import (
-    CACHE_LINE,
-    SECTOR_BYTES,
-    TMA_ALIGNMENT,
-    Matrix,
-    Problem,
-    ceil_div,
-)
+from jax_nuvec.gemm.matrix import CACHE_LINE, SECTOR_BYTES, TMA_ALIGNMENT, Matrix, ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.triangle import TriangularSchedule
 
 WARP_TILE_M, WARPGROUP_ROWS = 16, 64

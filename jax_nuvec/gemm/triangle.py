@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import Problem, ceil_div, round_up
+from jax_nuvec.gemm.matrix import ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 
 
 class TriangularSchedule(NamedTuple):

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.plan import Choice
-from jax_nuvec.gemm.problem import Matrix, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.files import write_atomically

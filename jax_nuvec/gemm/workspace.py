@@ -6,16 +6,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from jax_nuvec.gemm.problem import (
+from jax_nuvec.gemm.matrix import (
     CACHE_LINE,
     ITEM_BYTES,
     Matrix,
-    Output,
-    Problem,
     ceil_div,
     power_of_two_from,
     round_up,
 )
+from jax_nuvec.gemm.problem import Output, Problem
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.source import Component

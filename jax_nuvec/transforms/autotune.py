@@ -17,9 +17,10 @@ from jax_nuvec.epilogue.evaluation import widened
 from jax_nuvec.gemm import tunings
 from jax_nuvec.gemm.backends import BACKENDS
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import shortlist
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, Symmetry
+from jax_nuvec.gemm.problem import Accuracy, Problem, Symmetry
 from jax_nuvec.measurement import timing
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.base.records import Record, Task

@@ -12,9 +12,9 @@ from fp8_checks import assert_same_bits
 from packings import draw_packing, draw_weight, pack
 from problems import DTYPES, crowded, draw_plan, make_problem, run_all, with_groups, with_outputs
 
+from jax_nuvec.gemm.matrix import Packed
 from jax_nuvec.gemm.packing import Packing
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Packed
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.dequantize import lowering
 from jax_nuvec.ops.dequantize.reference import Dequantization

@@ -22,8 +22,9 @@ from problems import (
     with_outputs,
 )
 
+from jax_nuvec.gemm.matrix import Matrix, Scales
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Quantized, Scales
+from jax_nuvec.gemm.problem import Accuracy, Quantized
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.precision import FP8_DTYPES

@@ -23,8 +23,9 @@ from problems import (
     with_outputs,
 )
 
+from jax_nuvec.gemm.matrix import Matrix, ceil_div
 from jax_nuvec.gemm.planner import Constraints, candidates, choose_plan
-from jax_nuvec.gemm.problem import Matrix, Reduction, ceil_div
+from jax_nuvec.gemm.problem import Reduction
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.runtime.custom_call import GEMM_TARGET, run_program
 

@@ -19,8 +19,9 @@ from problems import (
     run,
 )
 
+from jax_nuvec.gemm.matrix import ceil_div
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Symmetry, ceil_div
+from jax_nuvec.gemm.problem import Symmetry
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.device import TARGETS

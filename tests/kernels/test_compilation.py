@@ -17,9 +17,10 @@ from jax_nuvec.epilogue.expression import cuda_expression
 from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.epilogue.translation import Translation
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
+from jax_nuvec.gemm.matrix import Packed
 from jax_nuvec.gemm.packing import Packing
 from jax_nuvec.gemm.planner import choose_plan
-from jax_nuvec.gemm.problem import Accuracy, Packed
+from jax_nuvec.gemm.problem import Accuracy
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.cross_entropy.folding import FoldingHead
 from jax_nuvec.ops.cross_entropy.problems import Head, span_for

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from jax_nuvec.gemm.problem import SCALE_BLOCK, round_up
+from jax_nuvec.gemm.matrix import SCALE_BLOCK, round_up
 from jax_nuvec.runtime.device import Device
 
 BLOCK = SCALE_BLOCK

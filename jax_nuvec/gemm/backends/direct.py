@@ -14,16 +14,10 @@ from jax_nuvec.gemm.arguments import DIRECT_THREADS as THREADS
 from jax_nuvec.gemm.arguments import direct_tiles, operands
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import CACHE_LINE, Embedding, Matrix, ceil_div, power_of_two_from
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import (
-    CACHE_LINE,
-    Embedding,
-    Matrix,
-    Problem,
-    ceil_div,
-    power_of_two_from,
-)
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_GRID, Schedule, Tile, useful_sizes
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch

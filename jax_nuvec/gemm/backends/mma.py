@@ -9,12 +9,13 @@ from functools import cached_property
 from jax_nuvec.gemm.arguments import operands, result_tiles, store_settings
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, Matrix, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method, MmaLoop
 from jax_nuvec.gemm.methods.tf32x3 import TF32X3
 from jax_nuvec.gemm.passes.fix_up import TILE_SIDES, FixUp, WholeTiles
 from jax_nuvec.gemm.passes.repack import repacked
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import (
     LARGEST_NARROW_INDEX,
     WARP_TILE_M,
@@ -61,11 +62,6 @@ class MmaPlan(KernelPlan):
             return fixed
         down = max(min(2 if n > 16 else 4, m // 16), m // 64)
         return m // down, n // max(min(4 // down, n // 16), n // 64)
-
-    @property
-    def widening(self) -> int:
-        """A decomposed operand has several elements for each value."""
-        return self.problem.a.item_bytes // self.workspace.a.item_bytes
 
     @property
     def threads(self) -> int:

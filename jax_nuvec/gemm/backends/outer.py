@@ -9,9 +9,10 @@ from functools import cached_property
 from jax_nuvec.gemm.arguments import operands, result_tiles
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import SECTOR_BYTES, ceil_div
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import SECTOR_BYTES, Problem, ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_GRID, Schedule, Tile, useful_sizes
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch

@@ -6,10 +6,11 @@ from functools import cached_property
 
 from jax_nuvec.gemm.backends import mma
 from jax_nuvec.gemm.demand import Demand
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.methods.plain import NATIVE
 from jax_nuvec.gemm.plan import Choice
-from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Matrix, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.rates import Rates

@@ -9,11 +9,12 @@ from functools import cached_property
 from jax_nuvec.gemm.arguments import operands, result_tiles
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import SECTOR_BYTES, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.methods.plain import NATIVE
 from jax_nuvec.gemm.passes.repack import repacked
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import SECTOR_BYTES, TMA_ALIGNMENT, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX, WARP_TILE_M, Schedule, Tile, useful_sizes
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch

@@ -8,11 +8,12 @@ from functools import cached_property
 from jax_nuvec.gemm.arguments import operands, result_tiles
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.methods.decoding import decoding_instructions
 from jax_nuvec.gemm.packing import BLOCK_DEPTH, Packing
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
-from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_GRID, Schedule, Tile, expected_tiles, useful_sizes
 from jax_nuvec.runtime.arguments import Pointer
 from jax_nuvec.runtime.device import Device

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.passes.repack import repacked
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem
+from jax_nuvec.gemm.problem import Accuracy, Problem
 from jax_nuvec.gemm.tiling import Tile, TileSizes
 from jax_nuvec.gemm.workspace import Workspace
 from jax_nuvec.runtime.source import Settings

@@ -1,9 +1,10 @@
 """16-bit rows by a quantised weight, which is decoded in registers."""
 
 from jax_nuvec.gemm.arguments import packed_weights
+from jax_nuvec.gemm.matrix import ceil_div
 from jax_nuvec.gemm.methods.base import Method, StepCost, WgmmaLoop
 from jax_nuvec.gemm.packing import BLOCK_DEPTH, Packing
-from jax_nuvec.gemm.problem import Problem, ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import Allocator, Workspace
 

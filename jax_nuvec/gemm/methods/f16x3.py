@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jax_nuvec.gemm.arguments import embedding_type, matrix_struct
 from jax_nuvec.gemm.embedding import rows_of_b_for_a
+from jax_nuvec.gemm.matrix import Matrix, round_up
 from jax_nuvec.gemm.methods.base import Method, MmaLoop, StepCost, WgmmaLoop
 from jax_nuvec.gemm.passes.decompose import (
     PART_RUN,
@@ -14,7 +15,7 @@ from jax_nuvec.gemm.passes.decompose import (
     segment_shift,
 )
 from jax_nuvec.gemm.passes.fix_up import FixUp, mask_bytes, mask_struct
-from jax_nuvec.gemm.problem import Accuracy, Matrix, Problem, round_up
+from jax_nuvec.gemm.problem import Accuracy, Problem
 from jax_nuvec.gemm.workspace import Allocator, Workspace
 from jax_nuvec.runtime.arguments import Members, Struct
 from jax_nuvec.runtime.program import Address

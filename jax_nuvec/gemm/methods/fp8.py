@@ -1,8 +1,9 @@
 """FP8 operands with scales, whose sums are promoted to f32 after every block of K."""
 
 from jax_nuvec.gemm.arguments import matrix_struct
+from jax_nuvec.gemm.matrix import SCALE_BLOCK
 from jax_nuvec.gemm.methods.base import Method, StepCost, WgmmaLoop
-from jax_nuvec.gemm.problem import SCALE_BLOCK, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import Allocator, Workspace
 from jax_nuvec.runtime.arguments import Members

@@ -15,7 +15,7 @@ from jax_nuvec.runtime.program import Address, Launch
 from jax_nuvec.runtime.source import Component, Grid, Settings, make_launch
 
 _THREAD_TILE = Tile(1, 4, 1)
-# On an H100, with what the main loop's kernel loses in writing the sums.
+# On an H200, with what the main loop's kernel loses in writing the sums.
 _START_US = 2.5
 
 

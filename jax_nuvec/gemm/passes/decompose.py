@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_nuvec.gemm.arguments import embedding_type, matrix_struct, scheduler
 from jax_nuvec.gemm.embedding import first_rows
-from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Matrix, ceil_div, power_of_two_from
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix, ceil_div, power_of_two_from
 from jax_nuvec.gemm.tiling import Schedule
 from jax_nuvec.gemm.workspace import OperandPass
 from jax_nuvec.runtime.arguments import Members

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from jax_nuvec.gemm.arguments import operands, result_tiles
 from jax_nuvec.gemm.epilogue_source import epilogue
-from jax_nuvec.gemm.problem import Problem, ceil_div
+from jax_nuvec.gemm.matrix import ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Schedule, Tile
 from jax_nuvec.gemm.workspace import Pass
 from jax_nuvec.runtime.arguments import Pointer, Struct

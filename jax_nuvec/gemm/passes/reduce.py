@@ -6,7 +6,8 @@ from typing import Any
 
 from jax_nuvec.gemm.arguments import DIRECT_THREADS, direct_tiles, matrix_struct
 from jax_nuvec.gemm.epilogue_source import epilogue
-from jax_nuvec.gemm.problem import Matrix, Problem, ceil_div, power_of_two_from
+from jax_nuvec.gemm.matrix import Matrix, ceil_div, power_of_two_from
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Tile
 from jax_nuvec.gemm.workspace import Pass, partials_run, transposes_partials
 from jax_nuvec.runtime.arguments import Members

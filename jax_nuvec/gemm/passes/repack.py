@@ -6,15 +6,15 @@ from typing import Any
 
 from jax_nuvec.gemm.arguments import embedding_type, matrix_struct, scheduler
 from jax_nuvec.gemm.embedding import rows_of_b_for_a
-from jax_nuvec.gemm.problem import (
+from jax_nuvec.gemm.matrix import (
     CACHE_LINE,
     TMA_ALIGNMENT,
     Matrix,
-    Problem,
     ceil_div,
     power_of_two_from,
     round_up,
 )
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import Schedule
 from jax_nuvec.gemm.workspace import Allocator, OperandPass, Workspace
 from jax_nuvec.runtime.device import Device

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_nuvec.gemm.problem import ceil_div, round_up
+from jax_nuvec.gemm.matrix import ceil_div, round_up
 from jax_nuvec.ops.cross_entropy.reference import Loss, Operands, without_ignored
 
 # Each chunk reads and writes the f32 total of w's gradient, so fewer chunks are faster. Between

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_nuvec.gemm.problem import ceil_div
+from jax_nuvec.gemm.matrix import ceil_div
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.arguments import Member, Pointer
 from jax_nuvec.runtime.device import Device

@@ -2,18 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from jax_nuvec.gemm.problem import (
-    CACHE_LINE,
-    ITEM_BYTES,
-    TMA_ALIGNMENT,
-    Accuracy,
-    Matrix,
-    Output,
-    Problem,
-    Reduction,
-    ceil_div,
-    round_up,
-)
+from jax_nuvec.gemm.matrix import CACHE_LINE, ITEM_BYTES, TMA_ALIGNMENT, Matrix, ceil_div, round_up
+from jax_nuvec.gemm.problem import Accuracy, Output, Problem, Reduction
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.precision import JAX_DTYPES
 from jax_nuvec.ops.cross_entropy.chunks import headroom

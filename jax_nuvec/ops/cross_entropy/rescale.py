@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_nuvec.gemm.problem import ITEM_BYTES, ceil_div, power_of_two_from
+from jax_nuvec.gemm.matrix import ITEM_BYTES, ceil_div, power_of_two_from
 from jax_nuvec.ops.cross_entropy.problems import Head
 from jax_nuvec.runtime import custom_call
 from jax_nuvec.runtime.arguments import Member, Pointer

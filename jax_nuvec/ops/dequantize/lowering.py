@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_nuvec.gemm.arguments import packed_weights
+from jax_nuvec.gemm.matrix import Matrix, Packed
 from jax_nuvec.gemm.packing import BLOCK_DEPTH, COLUMN_GRANULE
-from jax_nuvec.gemm.problem import Matrix, Packed
 from jax_nuvec.ops.base import packed
 from jax_nuvec.ops.base.lowering import Call, Lowering, why_no_dtype
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.matrix import Matrix, Packed
 from jax_nuvec.gemm.planner import Constraints, best_plan
-from jax_nuvec.gemm.problem import Matrix, Packed, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.jaxprs.views import shape_of
 from jax_nuvec.ops.base.lowering import Call, Lowering, NoKernel
 from jax_nuvec.ops.base.packed import Stored, stored_behind

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import ITEM_BYTES, MAX_BATCH_AXES, Matrix
+from jax_nuvec.gemm.matrix import ITEM_BYTES, Matrix
+from jax_nuvec.gemm.problem import MAX_BATCH_AXES
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.contraction import Contraction, Labels
 

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.gemm.backends import BACKENDS
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.passes.repack import Repack
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import build_plan
-from jax_nuvec.gemm.problem import Matrix
 from jax_nuvec.jaxprs.views import producer_name, shape_of
 from jax_nuvec.runtime.device import Device
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jax_nuvec.gemm.backends import BACKENDS
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import build_plan
-from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Matrix, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.jaxprs.views import View
 from jax_nuvec.ops.base.lowering import NoKernel
 from jax_nuvec.ops.base.records import Task

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import ITEM_BYTES, SECTOR_BYTES, ceil_div, power_of_two_from
+from jax_nuvec.gemm.matrix import ITEM_BYTES, SECTOR_BYTES, ceil_div, power_of_two_from
 from jax_nuvec.runtime.device import Device
 
 THREADS = 256

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nuvec.epilogue.evaluation import vary_like
-from jax_nuvec.gemm.problem import SCALE_BLOCK
+from jax_nuvec.gemm.matrix import SCALE_BLOCK
 from jax_nuvec.ops.experts.routing import Routing
 from jax_nuvec.ops.fp8.ragged import in_whole_blocks
 from jax_nuvec.ops.ragged.groups import Grouping, taken

@@ -12,19 +12,11 @@ from jax_nuvec.epilogue.evaluation import Epilogue, primitives_of
 from jax_nuvec.epilogue.formula import is_heavy
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.matrix import SCALE_BLOCK, Matrix, Packed, Scales, round_up
 from jax_nuvec.gemm.packing import Packing
 from jax_nuvec.gemm.plan import Plan
 from jax_nuvec.gemm.planner import Constraints, best_plan
-from jax_nuvec.gemm.problem import (
-    SCALE_BLOCK,
-    Groups,
-    Matrix,
-    Output,
-    Packed,
-    Problem,
-    Scales,
-    round_up,
-)
+from jax_nuvec.gemm.problem import Groups, Output, Problem
 from jax_nuvec.jaxprs.views import dense_strides, see_through, shape_of
 from jax_nuvec.ops.base.packed import Stored, stored_behind
 from jax_nuvec.ops.base.precision import JAX_DTYPES, KERNEL_DTYPES

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.epilogue.evaluation import Epilogue, vary_like
-from jax_nuvec.gemm.problem import SCALE_BLOCK, Rest
+from jax_nuvec.gemm.matrix import SCALE_BLOCK
+from jax_nuvec.gemm.problem import Rest
 from jax_nuvec.ops.base.precision import resolve_precision
 from jax_nuvec.ops.base.settings import Options
 from jax_nuvec.ops.dot.lowering import notes_on_epilogue

@@ -16,8 +16,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jax_nuvec.gemm.matrix import SCALE_BLOCK
 from jax_nuvec.gemm.packing import Packing
-from jax_nuvec.gemm.problem import SCALE_BLOCK
 from jax_nuvec.ops.base import packed
 from jax_nuvec.ops.base.primitive import types_of
 from jax_nuvec.ops.dequantize.layout import unpack_codes

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nuvec.epilogue.evaluation import widened
-from jax_nuvec.gemm.problem import ceil_div
+from jax_nuvec.gemm.matrix import ceil_div
 from jax_nuvec.ops.base.lowering import Call, Lowering, is_partitioned_by_xla, why_no_dtype
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES
 from jax_nuvec.ops.base.records import Record

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from jax_nuvec.gemm.arguments import matrix_struct, scheduler
-from jax_nuvec.gemm.problem import Matrix, ceil_div, power_of_two_from
+from jax_nuvec.gemm.matrix import Matrix, ceil_div, power_of_two_from
 from jax_nuvec.gemm.tiling import Schedule
 from jax_nuvec.ops.linalg.system import System
 from jax_nuvec.runtime.arguments import Members

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
-from jax_nuvec.gemm.problem import Matrix
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.jaxprs.views import View, dense_strides, see_through, shape_of
 from jax_nuvec.ops.base.lowering import (
     Call,

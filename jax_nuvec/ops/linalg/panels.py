@@ -8,8 +8,9 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from jax_nuvec.gemm.matrix import Matrix, ceil_div, round_up
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Matrix, Output, Problem, ceil_div, round_up
+from jax_nuvec.gemm.problem import Output, Problem
 from jax_nuvec.ops.base.lowering import NoKernel
 from jax_nuvec.ops.linalg.blocks import Copy, Step
 from jax_nuvec.ops.linalg.recursion import spare_for, workspace_limit

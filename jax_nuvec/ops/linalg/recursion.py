@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jax_nuvec.gemm.matrix import CACHE_LINE, Matrix, ceil_div, round_up
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import CACHE_LINE, Matrix, ceil_div, round_up
 from jax_nuvec.ops.base.lowering import NoKernel
 from jax_nuvec.ops.linalg.blocks import Factor, Finish, Step, Substitute
 from jax_nuvec.ops.linalg.system import System

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jax_nuvec.gemm.problem import Matrix
+from jax_nuvec.gemm.matrix import Matrix
 
 # Of a row of a diagonal block. One thread block holds two such blocks in shared memory.
 BLOCK_BYTES = 512

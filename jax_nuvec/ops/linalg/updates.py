@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from jax_nuvec.gemm.cost import estimate
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.plan import Choice, Plan
 from jax_nuvec.gemm.planner import Constraints, build_within_limit, candidates
-from jax_nuvec.gemm.problem import Matrix, Output, Problem
+from jax_nuvec.gemm.problem import Output, Problem
 from jax_nuvec.gemm.program import gemm_program
 from jax_nuvec.ops.linalg.blocks import Step
 from jax_nuvec.ops.linalg.system import System

@@ -2,7 +2,7 @@
 
 import math
 
-from jax_nuvec.gemm.problem import Matrix
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.ragged.reference import Shape
 

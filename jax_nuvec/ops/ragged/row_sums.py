@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import jax
 
+from jax_nuvec.gemm.matrix import ceil_div
 from jax_nuvec.gemm.plan import Plan
-from jax_nuvec.gemm.problem import Problem, Reduction, ceil_div
+from jax_nuvec.gemm.problem import Problem, Reduction
 from jax_nuvec.ops.dot import lowering as dense
 from jax_nuvec.ops.ragged.problems import row_sums_matrix
 from jax_nuvec.runtime.device import Device

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_nuvec.gemm.problem import CACHE_LINE, ITEM_BYTES, ceil_div, power_of_two_from, round_up
+from jax_nuvec.gemm.matrix import CACHE_LINE, ITEM_BYTES, ceil_div, power_of_two_from, round_up
 from jax_nuvec.runtime.device import Device
 
 NAME = "row_sum"

@@ -9,8 +9,8 @@ import pytest
 from checks import like
 
 import jax_nuvec as nv
+from jax_nuvec.gemm.matrix import Matrix
 from jax_nuvec.gemm.planner import Constraints
-from jax_nuvec.gemm.problem import Matrix
 from jax_nuvec.ops.linalg.blocks import Factor, Substitute
 from jax_nuvec.ops.linalg.recursion import program_of, steps_of, workspace_bytes
 from jax_nuvec.ops.linalg.system import System

@@ -15,7 +15,7 @@ from checks import ON_GPU, assert_close, like, normal, widened
 from problems import DTYPES
 
 import jax_nuvec as nv
-from jax_nuvec.gemm.problem import ITEM_BYTES
+from jax_nuvec.gemm.matrix import ITEM_BYTES
 from jax_nuvec.ops.row_sum.launch import row_sum_program
 from jax_nuvec.ops.row_sum.plan import USUAL_CHOICES, Choices, plan_row_sum
 from jax_nuvec.runtime.custom_call import ROW_SUM_TARGET, run_program

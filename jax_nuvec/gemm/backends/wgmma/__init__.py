@@ -1,13 +1,13 @@
 """Hopper's kernel: persistent and warp-specialised, with loads by TMA."""
 
-from jax_nuvec.gemm.backends.wgmma import cost, launch, plan
+from jax_nuvec.gemm.backends.wgmma import choices, cost, launch, plan
 from jax_nuvec.gemm.plan import Backend
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX
 
 BACKEND = Backend(
     plan.NAME,
     runs=lambda method, device: bool(method.wgmma) and device.capabilities.has_wgmma,
-    choices=plan.choices,
+    choices=choices.choices,
     build=plan.build,
     demand=cost.demand,
     launch=launch.launch,

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.demand import Demand, Reading
-from jax_nuvec.gemm.problem import CACHE_LINE
+from jax_nuvec.gemm.matrix import CACHE_LINE
 from jax_nuvec.gemm.tiling import WARP_TILE_M, WARPGROUP_ROWS, expected_tiles
 from jax_nuvec.runtime.rates import Rates
 
@@ -92,8 +92,6 @@ def _tile_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float, float]:
 def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
     (m, n, k), choice, rate = plan.tile, plan.choice, rates.wgmma
     busy, latency, last_store = _tile_cycles(plan, rates)
-    # A decomposed operand has several elements for each value.
-    widening = plan.problem.a.item_bytes // plan.workspace.a.item_bytes
     a_bytes, b_bytes = (k * x.item_bytes for x in (plan.problem.a, plan.problem.b))
     tiles = expected_tiles(plan.problem, m * choice.cluster, n) * choice.cluster
     a_share, b_share = 1.0, rate.neighbour_share
@@ -112,7 +110,7 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
         resident=choice.resident,
         busy_cycles=busy,
         latency_cycles=latency,
-        depth=plan.problem.pairs * plan.problem.depth * widening * rate.l2_share,
+        depth=plan.problem.pairs * plan.problem.depth * plan.widening * rate.l2_share,
         written=(WARP_TILE_M, n if plan.shifted_staging_bytes else plan.subtile_n),
         readings=(
             Reading(plan.workspace.a, m, a_bytes, a_share, by_panels=True),

@@ -8,7 +8,8 @@ from jax_nuvec.gemm.arguments import operands, result_tiles, store_settings
 from jax_nuvec.gemm.backends.wgmma.cost import demand
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.epilogue_source import epilogue
-from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Matrix, Problem, ceil_div
+from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, Matrix, ceil_div
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import WARP_TILE_M, widest_swizzle
 from jax_nuvec.runtime.arguments import Member, Pointer, Struct
 from jax_nuvec.runtime.program import Address, Launch, MapAxis, MapType, TensorMap

@@ -9,9 +9,10 @@ from jax_nuvec.gemm.backends.wgmma import stacked
 from jax_nuvec.gemm.backends.wgmma.launch import launch, tensor_map
 from jax_nuvec.gemm.demand import Demand
 from jax_nuvec.gemm.epilogue_source import epilogue
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix
 from jax_nuvec.gemm.methods.base import Method, WgmmaLoop
 from jax_nuvec.gemm.plan import Choice
-from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Matrix, Problem
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX, WARP_TILE_M, Tile
 from jax_nuvec.runtime.arguments import Members, Struct
 from jax_nuvec.runtime.device import Device

@@ -1,37 +1,25 @@
-"""What follows from a choice for wgmma_gemm.cu, and which choices are worth estimating."""
+"""What follows from a choice for wgmma_gemm.cu: its registers, stages and schedule."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax_nuvec.gemm.epilogue_source import leading_reductions
+from jax_nuvec.gemm.matrix import CACHE_LINE, SCALE_BLOCK, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method, WgmmaLoop
 from jax_nuvec.gemm.packing import CODE_BITS
 from jax_nuvec.gemm.passes.add_tail import AddTail
 from jax_nuvec.gemm.plan import Choice, KernelPlan
-from jax_nuvec.gemm.problem import (
-    CACHE_LINE,
-    MAX_BATCH_AXES,
-    SCALE_BLOCK,
-    TMA_ALIGNMENT,
-    Problem,
-    ceil_div,
-    round_up,
-)
+from jax_nuvec.gemm.problem import MAX_BATCH_AXES, Problem
 from jax_nuvec.gemm.stream_k import cut_tail, may_stream
 from jax_nuvec.gemm.tiling import (
     LARGEST_NARROW_INDEX,
     WARP_TILE_M,
     WARPGROUP_ROWS,
     Schedule,
-    Tile,
-    expected_tiles,
     shifted_staging_bytes,
     subtile_n,
     tensor_core_schedule,
-    useful_sizes,
 )
 from jax_nuvec.gemm.triangle import TriangularSchedule
 from jax_nuvec.runtime.device import Device
@@ -54,8 +42,6 @@ _STEP_REGISTERS, _FEWEST_REGISTERS = 16, 24
 _PING_PONG_WARPS = 8
 # As in running_sums.cuh.
 _STEPS_PER_CARRY = 16
-# Stream-K is tried from this depth, if full waves would be this much faster.
-_STREAM_K_STEPS, _STREAM_K_GAIN = 16, 1.04
 
 
 def loop_of(method: Method) -> WgmmaLoop:
@@ -411,63 +397,3 @@ def build(
     if not (fits and plan.schedule.total <= LARGEST_NARROW_INDEX):
         return None
     return _with_stream_k(plan) if choice.stream_k else plan
-
-
-def usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
-    heights, widths, depths = loop_of(method).tile_sizes
-    # A width that cuts N evenly into as few tiles as the widest does wastes the least.
-    even = round_up(ceil_div(problem.n, ceil_div(problem.n, widths[-1])), 16)
-    is_plain = not (problem.is_compound or problem.groups or problem.symmetry or problem.reductions)
-    is_even_useful = is_plain and loop_of(method).serves_stream_k and problem.n > widths[-1]
-    widths = [n for n in widths if n == 16 or n % 32 == 0 or (n == even and is_even_useful)]
-    depth = max(CACHE_LINE // problem.wider.item_bytes, depths[0])
-    for m, n in itertools.product(
-        useful_sizes(heights, problem.m), useful_sizes(widths, problem.n)
-    ):
-        # Narrow tiles take deeper steps, to spend less of their time on barriers.
-        may_deepen = m == WARPGROUP_ROWS and problem.k >= 16 * depth and 2 * depth in depths
-        if may_deepen and n <= 128:
-            yield Tile(m, n, depth * 2)
-        if not (may_deepen and n <= 64):
-            yield Tile(m, n, depth)
-
-
-def _has_much_to_hide(problem: Problem) -> bool:
-    """Held subtiles hide a plain store, and leave the registers to a larger tile."""
-    reads_a_matrix = any(x.is_whole for x in problem.inputs)
-    has_several = len(problem.outputs) > 1 or bool(problem.reductions)
-    return problem.has_heavy_epilogue or reads_a_matrix or has_several
-
-
-def _has_a_costly_tail(problem: Problem, tile: Tile, waves: float) -> bool:
-    """Split-K serves a product with fewer tiles, and a small tile has a short wave."""
-    is_large = min(tile.m, tile.n) >= 128 and problem.k >= _STREAM_K_STEPS * tile.k
-    return is_large and waves > 1 / 3 and math.ceil(waves) > _STREAM_K_GAIN * waves
-
-
-def choices(
-    problem: Problem, method: Method, device: Device, tile: Tile | None
-) -> Iterator[Choice]:
-    alignments = [TMA_ALIGNMENT]
-    has_slow_rows = any(TMA_ALIGNMENT <= x.alignment < 64 for x in (problem.a, problem.b))
-    if has_slow_rows and min(problem.m, problem.n) > 1024 and not method.is_guarded:
-        alignments.append(64)
-    for shape, alignment in itertools.product(
-        [tile] if tile else usual_tiles(problem, method), alignments
-    ):
-        choice = Choice(NAME, method, shape, alignment=alignment)
-        yield choice
-        tiles = expected_tiles(problem, shape.m, shape.n)
-        if _has_a_costly_tail(problem, shape, tiles / device.multiprocessors):
-            yield choice._replace(stream_k=True)
-            if problem.m > shape.m:
-                yield choice._replace(stream_k=True, cluster=2)
-        if tiles > device.multiprocessors:
-            if shape.m == WARPGROUP_ROWS:
-                yield choice._replace(resident=2)
-            elif problem.m > shape.m and shape.n >= 128:
-                yield choice._replace(cluster=2)
-            if _has_much_to_hide(problem) and shape.m > WARPGROUP_ROWS:
-                yield choice._replace(ping_pong=True)
-                if problem.m > shape.m:
-                    yield choice._replace(ping_pong=True, cluster=2)

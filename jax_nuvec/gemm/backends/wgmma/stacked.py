@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax_nuvec.gemm.arguments import scheduler
+from jax_nuvec.gemm.backends.wgmma.choices import usual_tiles
 from jax_nuvec.gemm.backends.wgmma.cost import demand
 from jax_nuvec.gemm.backends.wgmma.launch import launch, tensor_map
-from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan, build, usual_tiles
+from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan, build
 from jax_nuvec.gemm.demand import Demand
+from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, power_of_two_from
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Backend, Choice
-from jax_nuvec.gemm.problem import CACHE_LINE, TMA_ALIGNMENT, Problem, power_of_two_from
+from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.stacks import flattened, stack_axis
 from jax_nuvec.gemm.tiling import (
     LARGEST_NARROW_INDEX,

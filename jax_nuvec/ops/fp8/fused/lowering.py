@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from jax_nuvec.gemm.problem import TMA_ALIGNMENT, Groups
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT
+from jax_nuvec.gemm.problem import Groups
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.records import Record
 from jax_nuvec.ops.dot import absorption

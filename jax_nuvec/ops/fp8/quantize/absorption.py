@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
-from jax_nuvec.gemm.problem import Matrix, Problem, Quantized, Scales
+from jax_nuvec.gemm.matrix import Matrix, Scales
+from jax_nuvec.gemm.problem import Problem, Quantized
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.lowering import Lowering
 from jax_nuvec.ops.base.precision import FP8_DTYPES

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity, blocks_in
-from jax_nuvec.gemm.problem import ceil_div, round_up
+from jax_nuvec.gemm.matrix import ceil_div, round_up
 from jax_nuvec.runtime.arguments import Members, Pointer, Struct
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address, Launch, Program

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_nuvec.gemm.backends.cublaslt import ALIGNMENT, Granularity
-from jax_nuvec.gemm.problem import round_up
+from jax_nuvec.gemm.matrix import round_up
 from jax_nuvec.ops.base.lowering import Call
 from jax_nuvec.ops.base.precision import KERNEL_DTYPES
 from jax_nuvec.ops.base.records import Record, is_recording

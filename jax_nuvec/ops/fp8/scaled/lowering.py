@@ -18,7 +18,7 @@ from jax_nuvec.gemm.backends.cublaslt import (
     plan_scaled_product,
     why_too_large,
 )
-from jax_nuvec.gemm.problem import round_up
+from jax_nuvec.gemm.matrix import round_up
 from jax_nuvec.jaxprs.views import dense_strides
 from jax_nuvec.ops.base.contraction import Contraction
 from jax_nuvec.ops.base.lowering import Call, NoKernel
