@@ -25,4 +25,4 @@ def test_the_notebook_draws_every_plot():
     notebook.cells += map(nbformat.v4.new_code_cell, (RUNNING, *changed))
     nbclient.execute(notebook, cwd=str(FOLDER))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 11 + 5
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 12 + 5

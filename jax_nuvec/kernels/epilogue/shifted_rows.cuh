@@ -16,7 +16,9 @@ class ShiftedRows {
       : staging_(staging),
         result_(result),
         subtile_(subtile),
-        first_shift_(result.address(subtile.batch, subtile.row, 0) - result.data) {}
+        // A slab may start inside a piece. The outputs agree on that, but not on the sector.
+        first_shift_(result.address(subtile.batch, subtile.row, 0) - result.data +
+                     u64(result.data) / sizeof(Result) % PIECE) {}
 
   // `runs` are a lane's results in the order of its accumulators, RUN to a run.
   template <int RUN, class Runs>
