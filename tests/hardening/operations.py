@@ -28,8 +28,12 @@ from checks import (
 from fp8_checks import GRANULARITIES, RECIPES, e4m3, e5m2, quantized, real, uneven
 
 import jax_nuvec as nv
+from jax_nuvec.ops.base.settings import current_options
 from jax_nuvec.ops.cross_entropy import lowering as loss_lowering
 from jax_nuvec.ops.fp8.quantize.absorption import Absorption
+from jax_nuvec.ops.linalg import gain, panels
+from jax_nuvec.ops.linalg.primitive import by_triangle
+from jax_nuvec.ops.linalg.reference import Multiply
 
 # Approximations of 14 bits stand in for exp and tanh where the result has 16.
 _SHORTCUT = 2.0**-13
@@ -95,13 +99,23 @@ def attention_scores(dice):
     assert_product(dice.run(nv.matmul, queries, keys), queries, keys)
 
 
-def gemm(dice):
-    m, n, k = dice.sizes(700, 700, 3000)
+def gemm(dice, sizes=None, tolerance=F32_SUM):
+    m, n, k = sizes or dice.sizes(700, 700, 3000)
     a, b = dice.normal(m, k), dice.normal(k, n)
     c = dice.normal(*dice.choice([(), (n,), (m, 1), (m, n)]))
     actual = dice.run(lambda a, b, c, x: nv.gemm(a, b, c, alpha=x, beta=2), a, b, c, f32.type(0.5))
     total, size = _sum_and_size(a, b)
-    assert_close(actual, total / 2 + 2 * widened(c), size / 2 + 2 * abs(widened(c)))
+    assert_close(actual, total / 2 + 2 * widened(c), size / 2 + 2 * abs(widened(c)), tolerance)
+
+
+def deep_gemm(dice):
+    """Large enough for stream-K on a few SMs."""
+    m, n, k = dice.sizes(500, 500, 2000)
+    sizes = m + 128, n + 128, k + 1024
+    if dice.dtype != f32:
+        return gemm(dice, sizes)
+    with jax.default_matmul_precision("tensorfloat32"):
+        return gemm(dice, sizes, TF32_SUM)
 
 
 def linear(dice):
@@ -181,9 +195,9 @@ def fp8_step(dice):
     fp8_checks.assert_step(dice.run(step, *arrays), recipe, *arrays)
 
 
-def _ill_scaled(dice, a, b):
+def _ill_scaled(dice, a, b, spreads=(0, 30, 30)):
     """Sometimes, so that the guard has work."""
-    spread = dice.choice([0, 30, 30]) if a.dtype in (f32, c64) else 0
+    spread = dice.choice(spreads) if a.dtype in (f32, c64) else 0
     scales = np.exp2(dice.rng.integers(-spread, spread + 1, a.shape[-1])).astype(f32)
     return (a * scales).astype(a.dtype), (b / scales[:, None]).astype(b.dtype)
 
@@ -192,6 +206,14 @@ def ill_scaled_matmul(dice):
     m, n, k = dice.sizes(700, 700, 3000)
     a, b = _ill_scaled(dice, normal(dice.rng, (m, k)), normal(dice.rng, (k, n)))
     assert_product(dice.run(nv.matmul, a, b), a, b)
+
+
+def ill_scaled_on_ampere(dice):
+    """Only Ampere's plans have 3xf16 on mma, and its fallback in the fix-up kernel."""
+    m, n, k = (x + 32 for x in dice.sizes(700, 700, 3000))  # so that whole tiles fall back
+    a, b = _ill_scaled(dice, normal(dice.rng, (m, k)), normal(dice.rng, (k, n)), spreads=[30])
+    with nv.options(target="sm_80"):
+        assert_product(dice.run(nv.matmul, a, b), a, b)
 
 
 def complex_gemm(dice):
@@ -350,6 +372,27 @@ def triangular_solve(dice):
     triangles.assert_solves(dice.run(solve, triangles.only(a, **kept), b), a, b, **how)
 
 
+def product_by_factor(dice):
+    """As in the derivative of a large factorisation, with narrower panels."""
+    (order, sides), dtype = dice.sizes(700, 700), dice.choice([f32, f32, c64])
+    shape, given = (
+        (*dice.choice([(), (), (3,)]), order + 128),
+        dice.choice([_computed, lambda x: x]),
+    )
+    how = Multiply(
+        current_options(), **{x: dice.random() < 0.5 for x in ("left_side", "transpose_a")}
+    )
+    a = np.tril(triangles.triangle(dice.rng, *shape, dtype=dtype))
+    b, applied = normal(dice.rng, (*shape, sides), dtype), a.mT if how.transpose_a else a
+    b = b if how.left_side else b.mT
+    with (
+        mock.patch.object(panels, "_LEAST_WIDTH", 16),
+        mock.patch.object(gain, "why_too_small", return_value=None),
+    ):
+        actual = dice.run(lambda a, b: by_triangle(how, a, given(b)), a, b)
+    assert_product(actual, *((applied, b) if how.left_side else (b, applied)))
+
+
 FP8_OPERATIONS = quantize, scaled_matmul, fp8_step
 OPERATIONS = (
     *(matmul, matmul, gemm, linear, gated_linear, ragged_step, elementwise, row_sum),
@@ -362,12 +405,15 @@ FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm,
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
 FIRST_LOSS_SEED, FIRST_EXPERTS_SEED = 2800, 2950
 FIRST_LINALG_SEED, LINALG_OPERATIONS = 3050, (cholesky, triangular_solve)
-FIRST_NARROW_SEED, FIRST_AWKWARD_SEED, SEED_COUNT = 3250, 3650, 3850
+FIRST_NARROW_SEED, FIRST_AWKWARD_SEED, FIRST_RARE_SEED, SEED_COUNT = 3250, 3650, 3850, 4000
 NARROW_OPERATIONS = quantized_layer, fp8_fused_step, quantized_layer, fp8_expert_layer
 AWKWARD_OPERATIONS = thin_matrices, attention_scores
+RARE_OPERATIONS = deep_gemm, ill_scaled_on_ampere, product_by_factor
 
 
 def operation_of(seed):
+    if seed >= FIRST_RARE_SEED:
+        return RARE_OPERATIONS[seed % len(RARE_OPERATIONS)]
     if seed >= FIRST_AWKWARD_SEED:
         return AWKWARD_OPERATIONS[seed % len(AWKWARD_OPERATIONS)]
     if seed >= FIRST_NARROW_SEED:

@@ -1,23 +1,31 @@
 """Has the lowering take a random plan among those that can run each product."""
 
+import functools
 import math
 import random
 
 import triangles
 from problems import crowded, draw_plan
 
+from hardening.operations import deep_gemm, ill_scaled_on_ampere, operation_of
 from jax_nuvec.gemm.planner import candidates
 from jax_nuvec.ops.cross_entropy import kernel_steps
 from jax_nuvec.ops.dot import decoding, lowering
 from jax_nuvec.ops.fp8 import own_kernel
+from jax_nuvec.ops.linalg import panels
 from jax_nuvec.ops.ragged import lowering as ragged_lowering
 
 _TRAITS = "kernel", "method", "cluster", "resident", "ping_pong", "stream_k"
+# The plans that these operations are there for.
+_PREFERRED = {
+    deep_gemm: lambda plan: plan.choice.stream_k,
+    ill_scaled_on_ampere: lambda plan: plan.choice.method.name == "3xf16",
+}
 
 
 def use_random_plans(seed, monkeypatch):
     """Returns a list that the plans are added to."""
-    plans = []
+    plans, operation = [], operation_of(seed)
 
     def choose_plan(problem, device, constraints):
         dice = random.Random(f"{seed} {problem.m} {problem.n} {problem.k}")
@@ -29,8 +37,11 @@ def use_random_plans(seed, monkeypatch):
             if is_whole or (problem.groups and problem.batch[1:])
             else dice.choice([None, None, 3, 40])
         )
+        if operation is deep_gemm:
+            device, splits = crowded(device), None
         # Few tiles hold whole spans, so a pass would take nearly every reduction.
         preferred = (lambda plan: not plan.passes_after) if problem.reductions else None
+        preferred = _PREFERRED.get(operation, preferred)
         constraints = constraints._replace(split_k=splits)
         plans.append(draw_plan(dice, problem, device, constraints, _TRAITS, preferred))
         print(plans[-1].choice)
@@ -51,6 +62,7 @@ def use_random_plans(seed, monkeypatch):
         return [dice.choice(dice.choice(list(kinds.values())))] if kinds else []
 
     triangles.plan_products_by(plans_of_update, monkeypatch)
+    monkeypatch.setattr(panels, "steps_of", functools.cache(panels.steps_of.__wrapped__))
 
     def decoding_is_free(problem, *rest):
         return 0 if problem.b.packed and any(candidates(problem, *rest)) else math.inf

@@ -7,12 +7,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import jax_nuvec as nv
 from hardening import initcheck
 from hardening.operations import Dice, fp8_expert_layer, operation_of, ragged_step
 from hardening.plans import use_random_plans
+from jax_nuvec.gemm.backends import BACKENDS
+from jax_nuvec.gemm.methods import METHODS
+from jax_nuvec.runtime import cubins, custom_call
+from jax_nuvec.runtime.program import Launch
+
+_KERNELS = Path(nv.__file__).with_name("kernels")
+# A file's opening comment shows that a kernel's source includes it.
+_OPENINGS = {
+    x.relative_to(_KERNELS).as_posix(): x.read_text("utf-8").partition("\n#")[0]
+    for x in _KERNELS.rglob("*.cu*")
+}
 
 SEEDS = (
     1,
@@ -49,10 +61,14 @@ SEEDS = (
     *(3051, 3059, 3064),
     *(3250, 3253, 3254, 3255, 3258, 3263, 3266, 3288),
     *(3650, 3658, 3664, 3668, 3682, 3701),
+    *(3851, 3858, 3862),
 )
 KINDS = {
+    *_OPENINGS,
+    *BACKENDS,
+    *METHODS,
     *(f"wgmma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
-    *(f"mma {method}" for method in ("native", "tf32", "3xtf32")),
+    *(f"mma {method}" for method in ("native", "tf32", "3xtf32", "3xf16")),
     *(f"{kernel} in parts" for kernel in ("wgmma", "mma", "direct", "row_sum")),
     *(f"quantize {scales}" for scales in ("tensor", "row", "1x128", "128x128")),
     *("ragged_step on wgmma", "ragged_step on mma", "fp8_step on cublaslt"),
@@ -71,6 +87,12 @@ KINDS = {
     *(f"{verb} 2 of its results" for verb in ("measures", "quantises")),
     *(f"wgmma_{x} {y}" for x in ("stacked", "narrow") for y in ("native", "3xtf32")),
     *("mma_realigning native", "shallow native"),
+    *(
+        "stream-K after whole tiles",
+        "nuvec_decompose in clusters",
+        "mma 3xf16 in parts",
+        "staged words",
+    ),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
 _SANITIZER_FLAGS = (
@@ -102,11 +124,26 @@ class ExplainedError(Exception):
 
 class Explaining(Dice):
     def call(self, fn, *arrays):
+        # A new function, so that no later call finds this lowering, which has no code.
+        jax.jit(lambda *x: fn(*x)).trace(*arrays).lower(lowering_platforms=("cuda",))
         raise ExplainedError(nv.explain(fn)(*arrays))
 
 
+def note_launches(monkeypatch):
+    """Returns a list that they are added to as they are lowered. Nothing is compiled."""
+    launches, run_program = [], custom_call.run_program
+
+    def noting(target, program, *rest):
+        launches.extend(x for x in program.steps if isinstance(x, Launch))
+        return run_program(target, program, *rest)
+
+    monkeypatch.setattr(custom_call, "run_program", noting)
+    monkeypatch.setattr(cubins, "cubins_for", lambda kernels: dict.fromkeys(kernels, b""))
+    return launches
+
+
 def kinds_of(seed, monkeypatch):
-    plans = use_random_plans(seed, monkeypatch)
+    plans, launches = use_random_plans(seed, monkeypatch), note_launches(monkeypatch)
     with pytest.raises(ExplainedError) as stopped:
         operation_of(seed)(Explaining(seed))
     for record in stopped.value.args[0]:
@@ -116,9 +153,22 @@ def kinds_of(seed, monkeypatch):
         yield f"{operation_of(seed).__name__} by {record.method}"
         if record.split_k > 1:
             yield f"{record.kernel} in parts"
+            yield f"{record.kernel} {record.method} in parts"
+    for launch in launches:
+        yield from (name for name, text in _OPENINGS.items() if text in launch.kernel.source)
+        if launch.cluster > 1:
+            yield f"{launch.kernel.name} in clusters"
     for plan in plans:
+        yield from (plan.choice.kernel, plan.choice.method.name)
+        operands = plan.kernel.workspace.a, plan.kernel.workspace.b
+        if plan.choice.kernel == "mma" and any(
+            x.dtype == "f32" and not x.is_row_major for x in operands
+        ):
+            yield "staged words"
         if plan.problem.is_ragged_in_k and plan.splits > 1:
             yield "ragged K in parts"
+        if plan.choice.stream_k and plan.kernel.add_tail.tail.whole_tiles:
+            yield "stream-K after whole tiles"
         if plan.problem.reductions:
             yield f"reductions by {'a pass' if plan.passes_after else plan.choice.kernel}"
         if getattr(plan.kernel, "shifted_staging_bytes", 0):
@@ -132,8 +182,13 @@ def kinds_of(seed, monkeypatch):
 
 @pytest.mark.hardening
 @pytest.mark.usefixtures("hopper")
-def test_the_seeds_use_every_kind_of_kernel(monkeypatch):
-    assert KINDS - {kind for seed in SEEDS for kind in kinds_of(seed, monkeypatch)} == set()
+def test_the_seeds_use_every_kind_of_kernel():
+    assert len(set(_OPENINGS.values())) == len(_OPENINGS)
+    missing = set(KINDS)
+    for seed in SEEDS:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            missing -= set(kinds_of(seed, monkeypatch))
+    assert missing == set()
 
 
 def sanitizer_version():
