@@ -201,6 +201,15 @@ def test_a_slab_may_start_anywhere_in_a_sector(device, rng):
 
 
 @pytest.mark.usefixtures("h100", "emulated")
+@runs_kernels
+def test_a_slab_of_shifted_rows_may_start_inside_a_piece(device, rng):
+    problem = make_problem("f16", 37, 145, 22, batch=(6,))
+    plans = candidates(problem, device, Constraints(max_workspace_bytes=30_000))
+    plan = next(x for x in plans if x.first_slab and getattr(x.kernel, "shifted_staging_bytes", 0))
+    assert plan.first_slab.batch[0] % 2
+    assert_plan_is_right(problem, plan, device, rng)
+
+
 def test_thin_matrices_on_the_right_are_stacked_too(rng):
     w, x = rng.standard_normal((72, 40), f32), rng.standard_normal((3000, 40, 3), f32)
     mix = functools.partial(nv.einsum, "dc,eci->edi")
