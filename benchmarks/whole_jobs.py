@@ -36,7 +36,9 @@ _CHART = {
         _Pick("GPT-2 training step", MODELS_SUITE, "gpt2-f32"),
     ),
     "Linear algebra in f32": (
-        _Pick("Gaussian process's gradient, 16,384", LINALG_SUITE, "gaussian process gradient 16384"),
+        _Pick(
+            "Gaussian process's gradient, 16,384", LINALG_SUITE, "gaussian process gradient 16384"
+        ),
         _Pick("triangular solve, 16,384²", LINALG_SUITE, "solve f32 16384, 16384 columns"),
         _Pick("Cholesky, 16,384", LINALG_SUITE, "cholesky f32 16384"),
         _Pick("Cholesky, 4,096", LINALG_SUITE, "cholesky f32 4096"),

@@ -72,6 +72,19 @@ def test_ampere_main_loops_with_partial_tiles(a100, rng, layout, kind, method, t
     assert_plan_is_right(problem, plan_for(problem, a100, "mma", method, tile), a100, rng)
 
 
+@pytest.mark.parametrize(
+    ("layout", "tile"), [("nn", (128, 256, 32)), ("tt", (64, 256, 16)), ("nt", (64, 64, 32))]
+)
+def test_mma_rounds_each_operand_to_tf32_once(a100, rng, layout, tile):
+    problem = make_problem("tf32", 72, 136, 136, layout)
+    wanted = [rng.choice([-1.0, 1.0], x.size) for x in random_buffers(rng, problem)]
+    # Truncating would take the one down a place, and rounding twice would take the other up.
+    buffers = [np.float32(x * rng.choice([1 - 2.0**-13, 1 + 2.0**-12], x.size)) for x in wanted]
+    plan = plan_for(problem, a100, "mma", "tf32", tile)
+    a, b = view(wanted[0], problem, problem.a), view(wanted[1], problem, problem.b)
+    np.testing.assert_array_equal(run(problem, gemm_program(plan, a100), buffers), a @ b.mT)
+
+
 def test_3xtf32_tiles_of_one_step(h100, rng):
     """The warpgroups take turns, and neither may run a tile ahead of the other."""
     problem, device = make_problem("f32", 1024, 1024, 32), crowded(h100)

@@ -43,7 +43,7 @@ class Loader {
 
  private:
   Conditional<(A_SPARE_BYTES > 0), RealigningLoader<OperandA, OperandA::BYTES + OperandB::BYTES>,
-              StageLoader<OperandA, A_PIECE_BYTES>>::Type a_;
+              StageLoader<OperandA, A_PIECE_BYTES, MainLoop::LOADER_ROUNDS_A>>::Type a_;
   Conditional<(B_SPARE_BYTES > 0), RealigningLoader<OperandB, OperandB::BYTES + A_SPARE_BYTES>,
               StageLoader<OperandB, B_PIECE_BYTES>>::Type b_;
   const u32 memory_;

@@ -5,7 +5,7 @@
 
 // Stored rows are made of whole, aligned pieces. Pieces of two bytes are too short for
 // cp.async and pass through registers, between start() and finish().
-template <class Staged, int PIECE_BYTES>
+template <class Staged, int PIECE_BYTES, bool ROUNDS_TO_TF32 = false>
 class StageLoader {
   using Element = typename Staged::Element;
   static constexpr bool K_MAJOR = Staged::K_MAJOR, ASYNCHRONOUS = PIECE_BYTES >= 4;
@@ -49,7 +49,19 @@ class StageLoader {
     next_ += K_MAJOR ? TILE_K : TILE_K * matrix_.column_stride;
   }
 
-  void settle(u32) const {}
+  // Once the thread's own pieces have landed.
+  void settle(u32 stage) const {
+    if constexpr (ROUNDS_TO_TF32) {
+      if (!has_stored_row()) return;
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn) {
+        auto piece = shared::at<Vector<f32, PIECE>>(stage + offset(turn));
+#pragma unroll
+        for (f32& value : piece.at) value = round_to_tf32(value);
+        shared::at<Vector<f32, PIECE>>(stage + offset(turn)) = piece;
+      }
+    }
+  }
 
  private:
   static u32 stored_row() { return threadIdx.x / THREADS_ACROSS; }

@@ -9,6 +9,7 @@
 struct MainLoop {
   static constexpr int PHASES = B_FRAGMENTS, LOAD_PHASES = PHASES,
                        PER_PHASE = ACCUMULATORS / PHASES, STEPS_PER_CARRY = 16;
+  static constexpr bool LOADER_ROUNDS_A = false;
 
   Accumulators total[WARP_TILES], recent[WARP_TILES];
   // A stage holds two slices of high parts, then two of low parts.

@@ -59,6 +59,7 @@ inline void multiply(Accumulators (&acc)[WARP_TILES], const Fragments& with_a,
 // For a main loop whose phases are the slices of K.
 struct BySlices {
   static constexpr int PHASES = SLICES, LOAD_PHASES = PHASES;
+  static constexpr bool LOADER_ROUNDS_A = false;
   Fragments fragments[2];
 
   void fetch(u32 stage, int slice) { fragments[slice % 2].fetch(stage, slice); }

@@ -160,3 +160,8 @@ template <class T>
 constexpr T ceil_div(T x, int divisor) {
   return (x + divisor - 1) / divisor;
 }
+
+// Adds half of TF32's last place. cvt.rna takes two instructions as well, but both of one pipe.
+inline f32 round_to_tf32(f32 x) {
+  return fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x);
+}
