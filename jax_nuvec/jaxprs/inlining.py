@@ -19,11 +19,19 @@ def substituted(atoms: Iterable[Any], names: dict[Var, Any]) -> list[Any]:
     return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
 
 
+def _renamed(effect: Any, names: dict[Var, Any]) -> Any:
+    """An effect on a Ref names the Ref's variable."""
+    return (
+        effect.replace(names[ref]) if (ref := getattr(effect, "input", None)) in names else effect
+    )
+
+
 def copied(eqn: JaxprEqn, names: dict[Var, Any]) -> JaxprEqn:
     """Reads its operands by `names`, to which it adds fresh variables for its results."""
     results = [type(x)(x.aval) for x in eqn.outvars]
     names.update(zip(eqn.outvars, results, strict=True))
-    return eqn.replace(substituted(eqn.invars, names), results)
+    effects = frozenset(_renamed(x, names) for x in eqn.effects)
+    return eqn.replace(substituted(eqn.invars, names), results, effects=effects)
 
 
 def with_constants_as_arguments(jaxpr: Jaxpr) -> Jaxpr:

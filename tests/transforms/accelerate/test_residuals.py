@@ -347,6 +347,15 @@ def test_a_scan_over_a_ref_is_left():
     assert after is before
 
 
+def test_a_layer_may_make_a_ref_of_its_own():
+    def layer(x, w):
+        ref = jax.new_ref(x)
+        ref[...] = gelu(x, w)
+        return ref[...]
+
+    assert residuals(checked(jax.grad(scanned(layer)), *inputs())) == [CARRY, PRODUCT]
+
+
 def test_symbolic_shapes_are_left():
     rows, layers = jax.export.symbolic_shape("rows, layers")
     w, x = inputs()
