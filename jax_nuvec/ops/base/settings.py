@@ -33,6 +33,8 @@ class Options:
     sms: int | None = None
     notes: tuple[str, ...] = ()
     """For `explain`: what else was asked of this work, and why it is not done."""
+    is_held: bool = False
+    """Whether a transposition may skip this FP8 step, since `accelerate` transposes a twin."""
 
     def noting(self, *notes: str) -> "Options":
         return replace(self, notes=tuple(dict.fromkeys(self.notes + notes)))

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 from jax_nuvec.gemm.backends.cublaslt import BLOCK, Shape
 from jax_nuvec.ops.base.contraction import Labels
 from jax_nuvec.ops.base.lowering import How, Lowering
 from jax_nuvec.ops.sharding.layouts import MeshAxes, MeshShape
 from jax_nuvec.ops.sharding.shards import Sharded
+
+_WITHOUT_DERIVATIVES: set[Primitive] = set()
 
 
 class Fp8Lowering(Lowering[How]):
@@ -67,3 +71,24 @@ def refuse_derivative(*_: Any, **__: Any) -> NoReturn:
         " fp8.matmul(x, fp8.dequantize(w, w_scale, x.dtype).mT). That, and any function given"
         " fp8=..., has first derivatives only: for second derivatives, multiply without FP8."
     )
+
+
+def _transpose(_: Any, *operands: Any, **params: Any) -> list[None]:
+    (how,) = params.values()
+    if not how.options.is_held:
+        raise NotImplementedError(
+            "An FP8 product cannot be transposed in an operand, since quantising is not linear."
+            " Use jax.vjp, or multiply without FP8."
+        )
+    return [None] * len(operands)
+
+
+def define_no_derivative(primitive: Primitive) -> None:
+    """For a primitive whose one parameter has `options`."""
+    _WITHOUT_DERIVATIVES.add(primitive)
+    ad.primitive_jvps[primitive] = refuse_derivative
+    ad.primitive_transposes[primitive] = _transpose
+
+
+def has_no_derivative(primitive: Primitive) -> bool:
+    return primitive in _WITHOUT_DERIVATIVES

@@ -221,8 +221,7 @@ def _jvp(layer: Layer, primals: Sequence[Any], changes: Sequence[Any]) -> Any:
     of_inputs = {i: x for i, x in enumerate(tangents.inputs, count) if x is not None}
     if not (is_bare or any(saves)):
         # Only the epilogue's inputs move. Apart from the product, it has higher derivatives too.
-        unread = jax.lax.stop_gradient(given.inputs)
-        constants = layer.multiply(rows, accumulators, quantized._replace(inputs=unread))
+        constants = layer.multiply(rows, accumulators, quantized._replace(inputs=()))
         arguments = [*constants, *given.inputs]
         apply = functools.partial(layer.apply, rows)
         return apply(*arguments), tangent_of(apply, arguments, of_inputs)

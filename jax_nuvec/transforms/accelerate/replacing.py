@@ -47,6 +47,7 @@ from jax_nuvec.transforms.lax_products import (
 )
 
 _NO_SUCH_TYPE = "no product of ours has its type"
+_OF_A_TWIN = "not FP8, since it is part of a transpose or a higher derivative"
 _WITHOUT_FP8 = {
     **dict.fromkeys([loss_p, total_p], "the loss has no FP8 form"),
     experts_p: "it is a call of experts, which takes fp8 itself",
@@ -80,9 +81,7 @@ def _precision_of(dot: JaxprEqn) -> Precision:
 
 
 def _twinned(rules: Rules, dot: JaxprEqn, in_fp8: Function, plain: Function) -> Function:
-    if not needs_twin(rules, dot):
-        return in_fp8
-    return functools.partial(with_twin, in_fp8, plain, is_flattened=rules.shares_copies)
+    return functools.partial(with_twin, in_fp8, plain) if needs_twin(rules, dot) else in_fp8
 
 
 def _replacement(
@@ -98,13 +97,13 @@ def _replacement(
     result = region.results[0].aval
     form = ragged_form(dot) if region.is_ragged else None
 
-    def run_by(kind: Any, **fields: Any) -> Callable[..., list[jax.Array]]:
+    def run_by(kind: Any, options: Options, **fields: Any) -> Callable[..., list[jax.Array]]:
         product = (functools.partial(kind, form=form) if form else kind)(
             region.contraction,
             _precision_of(dot),
             result.dtype,
             dot.params["out_sharding"] and acc.aval.sharding,
-            rules.options,
+            options,
             result.weak_type,
             unfused_dtype=acc.aval.dtype,
             is_optional=True,
@@ -113,9 +112,10 @@ def _replacement(
         )
         return functools.partial(run_region, jaxpr, graph, region, product)
 
-    fused = run_by(Fused if form else Product)
+    options = rules.options.noting(_OF_A_TWIN) if recipe else rules.options
+    fused = run_by(Fused if form else Product, options)
     if recipe:
-        in_fp8 = run_by(Fp8Fused if form else Fp8Product, recipe=recipe)
+        in_fp8 = run_by(Fp8Fused if form else Fp8Product, rules.options, recipe=recipe)
         fused = _twinned(rules, dot, in_fp8, fused)
     return equations_of(fused, region.reads(graph), region.defines, dot)
 
@@ -130,7 +130,9 @@ def _stand_in_for_ragged(
     multiply: Callable[..., Any] = functools.partial(multiply_groups, product, result.aval)
     if recipe:
         in_fp8 = functools.partial(multiply_groups_in_fp8, recipe, product, result.aval)
-        multiply = _twinned(rules, dot, in_fp8, multiply)
+        noted = replace(product, options=rules.options.noting(_OF_A_TWIN))
+        plain = functools.partial(multiply_groups, noted, result.aval)
+        multiply = _twinned(rules, dot, in_fp8, plain)
     eqns = equations_of(multiply, dot.invars, [result], dot)
     graph.take([index], dot.invars, ())
     return {index: eqns}

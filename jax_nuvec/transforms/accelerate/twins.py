@@ -13,8 +13,6 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -22,6 +20,7 @@ from jax_nuvec.epilogue.evaluation import jvp_of, of_chosen
 from jax_nuvec.jaxprs.inlining import TWINNED, with_constants_as_arguments
 from jax_nuvec.jaxprs.pruning import call_pruned
 from jax_nuvec.ops.dot.derivative import transpose_of
+from jax_nuvec.transforms.accelerate.holding import constant_p, held
 
 Function = Callable[..., Any]
 
@@ -34,30 +33,18 @@ class _Twin:
     """Whether the body has a derivative of its own."""
     tangents: int = 0
     """In how many of the operands, the last ones, the body has a transpose of its own."""
+    is_derivative: bool = False
+    """Whether it gives tangents or cotangents."""
 
     def __repr__(self) -> str:
         return "without FP8"
 
 
-def with_twin(
-    in_fp8: Function, plain: Function, *operands: Any, is_flattened: bool
-) -> list[jax.Array]:
+def with_twin(in_fp8: Function, plain: Function, *operands: Any) -> list[jax.Array]:
     """The results of `in_fp8`, as a list. Its transpose and higher derivatives are `plain`'s."""
     # JAX calls the rules later, when what the functions close over may have changed.
     body, twin = (jaxpr_as_fun(jax.make_jaxpr(x)(*operands)) for x in (in_fp8, plain))
-    twinned = functools.partial(_bind, body, _Twin(twin, is_region=True))
-    if is_flattened:
-        return twinned(*operands)
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
-        at = [primals[i] for i in moving]
-        return jax.jvp(of_chosen(twinned, primals, [*moving]), at, [*moving.values()])
-
-    # JAX discharges Refs and checks only in calls of its own. This one has no transpose.
-    call = jax.custom_jvp(lambda *x: body(*x))
-    call.defjvp(rule, symbolic_zeros=True)
-    return call(*operands)
+    return _bind(body, _Twin(twin, is_region=True), *operands)
 
 
 def _bind(body: Function, twin: _Twin, *operands: Any) -> list[jax.Array]:
@@ -82,13 +69,15 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, twin:
     def linearized(function: Function, at: Sequence[Any]) -> Any:
         return jax.linearize(of_chosen(function, at, [*moving]), *(at[i] for i in moving))
 
-    # An outer derivative goes through the twins, and so must not meet the quantisations.
-    fixed = [lax.stop_gradient(x) for x in primals]
-    results, linear = linearized(functools.partial(_evaluate, jaxpr=jaxpr), fixed)
+    # An outer derivative or transposition goes through the twins, and must skip the FP8 steps.
+    fixed = [constant_p.bind(x) for x in primals]
+    results, linear = linearized(functools.partial(_evaluate, jaxpr=held(jaxpr)), fixed)
     # As JAX would, it differentiates the forward pass of an activation's own rule.
     of_results = _Twin(lambda *x: linearized(twin.function, x)[0])
     of_tangents = _Twin(
-        lambda *x: linearized(twin.function, x[:count])[1](*x[count:]), tangents=len(moving)
+        lambda *x: linearized(twin.function, x[:count])[1](*x[count:]),
+        tangents=len(moving),
+        is_derivative=True,
     )
     return (
         _bind(lambda *_: results, of_results, *primals),
@@ -112,7 +101,7 @@ def _transpose(given: Sequence[Any], *operands: Any, jaxpr: Jaxpr, twin: _Twin) 
 
     body = functools.partial(pull_back, functools.partial(_evaluate, jaxpr=jaxpr))
     arrays = *(operands[i] for i in known), *map(ad.instantiate_zeros, given)
-    plain = _Twin(functools.partial(pull_back, twin.function))
+    plain = _Twin(functools.partial(pull_back, twin.function), is_derivative=True)
     found = iter(_bind(functools.partial(call_pruned, body), plain, *arrays))
     return [next(found) if x else None for x in is_linear]
 
@@ -145,6 +134,18 @@ def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | Non
     )
 
 
+def _partially_evaluate(trace: Any, *operands: Any, jaxpr: Jaxpr, twin: _Twin) -> list[Any]:
+    """A derivative with an unknown residual is being transposed or differentiated, as its twin.
+
+    As one equation it would make each result unknown, even one that reads no unknown operand.
+    """
+    residuals = operands[: len(operands) - twin.tangents]
+    if twin.is_derivative and not all(x.is_known() for x in residuals):
+        with jax.extend.core.set_current_trace(trace):
+            return call_pruned(twin.function, *operands)
+    return trace.default_process_primitive(_twinned_p, operands, {"jaxpr": jaxpr, "twin": twin})
+
+
 class _Twinned(Primitive):
     multiple_results = True
 
@@ -165,3 +166,4 @@ ad.primitive_jvps[_twinned_p] = _jvp
 ad.primitive_transposes[_twinned_p] = _transpose
 batching.fancy_primitive_batchers[_twinned_p] = _batch
 partial_eval.dce_rules[_twinned_p] = _prune
+partial_eval.custom_partial_eval_rules[_twinned_p] = _partially_evaluate

@@ -9,6 +9,7 @@ import pytest
 from checks import like
 from fp8_checks import fp8_hardware  # noqa: F401
 from jax import lax
+from jax.experimental import checkify
 
 import jax_nuvec as nv
 from jax_nuvec.jaxprs.inlining import TWINNED
@@ -59,6 +60,30 @@ def transpose_of_pull_back(layer, arrays, direction):
     return jax.linear_transpose(pull_back, result)(direction)
 
 
+def transpose_of_pull_back_in_weight(layer, arrays, direction):
+    def pulled_back(w):
+        return jax.vjp(lambda x: layer(x, w), arrays[0])[1](direction[0])[0]
+
+    return jax.linear_transpose(pulled_back, arrays[1])(arrays[0])
+
+
+def transpose_of_tangent_in_weight(layer, arrays, direction):
+    def tangent(w):
+        return jax.jvp(lambda x: layer(x, w), arrays[:1], direction[:1])[1]
+
+    return jax.linear_transpose(tangent, arrays[1])(arrays[0])
+
+
+def transpose_of_normal_operator(layer, arrays, direction):
+    """As a linear solver's derivative takes it. It reads the forward pass's value."""
+
+    def normal(x):
+        result, pull_back = jax.vjp(lambda x: layer(x, arrays[1]), x)
+        return pull_back(result)[0]
+
+    return jax.linear_transpose(normal, arrays[0])(direction[0])
+
+
 def dense(x, w):
     return x @ w[0]
 
@@ -77,6 +102,20 @@ def through_a_ref(x, w):
     return dense(jax.new_ref(x)[...], w)
 
 
+def beside_a_ref(x, w):
+    return dense(x, w) * jax.new_ref(jnp.ones(()))[...]
+
+
+def mapped(x, w):
+    """A `scan` gives the forward pass real zeros for cotangents."""
+    return lax.map(lambda w: ragged(x, w), jnp.stack([w, 2 * w])).sum(0)
+
+
+def deep(x, w):
+    """The second product's residual depends on `w`, and its pull-back in x does not."""
+    return (x @ w[0]) @ np.triu(np.ones((16, 16), np.float32))
+
+
 def ragged(x, w):
     return lax.ragged_dot(x, w, SIZES)
 
@@ -89,6 +128,9 @@ def by_groups(x, w):
 LAYERS = {
     "dense": (dense, dense),
     "ref": (through_a_ref, dense),
+    "beside a ref": (beside_a_ref, dense),
+    "deep": (deep, deep),
+    "mapped": (mapped, lambda *x: 3 * by_groups(*x)),
     "gated": (gated, gated),
     "scan": (scanned, scanned),
     "ragged": (ragged, by_groups),
@@ -123,6 +165,63 @@ def test_they_match_the_unquantised_expression(rng, name, derive):
     for x, y in zip(traced.lower().compile()(*given), expected, strict=True):
         # FP8 costs a few per cent, and a dropped term far more.
         assert np.linalg.norm(x - y) < 0.1 * np.linalg.norm(y)
+
+
+def under_checkify(layer):
+    return lambda *arrays: checkify.checkify(layer)(*arrays)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "around", "derive"),
+    [
+        ("deep", jax.jit, transpose_of_pull_back_in_weight),
+        ("ragged", jax.checkpoint, transpose_of_tangent_in_weight),
+        ("mapped", jax.jit, transpose_of_normal_operator),
+        ("beside a ref", jax.jit, transpose),
+        ("ragged", under_checkify, transpose),
+    ],
+)
+def test_a_transpose_in_an_operand_runs_without_fp8_and_says_so(rng, name, around, derive):
+    (layer, plain), given = LAYERS[name], (draw(rng), draw(rng))
+    ours = functools.partial(derive, around(nv.accelerate(layer, fp8="row")))
+    (found,), (expected,) = (jax.jit(x)(*given) for x in (ours, functools.partial(derive, plain)))
+    # TF32's error, and a tenth of FP8's.
+    assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+    notes = [" ".join(x.notes) for x in nv.explain(ours)(*given) if x.k]
+    assert notes
+    assert all("not FP8, since it is part of a transpose" in x for x in notes)
+
+
+def test_a_transpose_in_the_epilogue_input_that_alone_has_a_tangent(rng):
+    (x, w), (given, _) = draw(rng), draw(rng)
+    layer = nv.accelerate(lambda scale: ragged(x, w) * scale, fp8="row")
+    transposed = jax.linear_transpose(lambda y: jax.jvp(layer, [y], [x[1]])[0], x[0])
+    (found,), expected = jax.jit(transposed)(given), (by_groups(x, w) * given).sum(0)
+    assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_a_product_without_a_twin_refuses_such_a_transpose():
+    arrays = like(32, 16), like(*SHAPES[1])
+    derive = functools.partial(transpose_of_normal_operator, nv.accelerate(dense, fp8="row"))
+    with pytest.raises(NotImplementedError, match="cannot be transposed in an operand"):
+        jax.eval_shape(derive, arrays, arrays)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_checkify_finds_no_fault_with_the_padding_of_groups(rng, is_inside):
+    def gradients(sizes, x, w):
+        def layer(x, w):
+            return lax.ragged_dot(x, w, sizes)
+
+        if is_inside:
+            return nv.accelerate(gradient(layer), fp8="row")(x, w)
+        return gradient(nv.accelerate(layer, fp8="row"))(x, w)
+
+    step, arrays = jax.vmap(gradients, (0, None, None)), draw(rng)
+    error, found = jax.jit(checkify.checkify(step, checkify.index_checks))(SIZES[None], *arrays)
+    assert error.get() is None
+    for x, y in zip(found, jax.jit(gradient(by_groups))(*arrays), strict=True):
+        assert np.linalg.norm(x[0] - y) < 0.1 * np.linalg.norm(y)
 
 
 @pytest.mark.parametrize("layer", [dense, ragged])

@@ -6,14 +6,14 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import partial_eval
 
 from jax_nuvec.epilogue.evaluation import Epilogue, to_front, vary_like
 from jax_nuvec.gemm.problem import Rest
 from jax_nuvec.ops.base.primitive import dce_rule, define, one_by_one
 from jax_nuvec.ops.dot import absorption
 from jax_nuvec.ops.dot.reference import NO_EPILOGUE
-from jax_nuvec.ops.fp8.base import refuse_derivative
+from jax_nuvec.ops.fp8.base import define_no_derivative
 from jax_nuvec.ops.fp8.fused.lowering import FusedLowering
 from jax_nuvec.ops.fp8.fused.reference import FusedScaled
 from jax_nuvec.ops.fp8.scaled.primitive import scaled_product_p
@@ -65,7 +65,7 @@ def _absorbing_ragged(
 
 
 fused_scaled_p = define("nuvec_fused_scaled_product", FusedLowering, _batch, multiple_results=True)
-ad.primitive_jvps[fused_scaled_p] = refuse_derivative
+define_no_derivative(fused_scaled_p)
 partial_eval.dce_rules[fused_scaled_p] = dce_rule(_keeping)
 absorption.ABSORBERS |= {
     scaled_product_p.name: absorption.Absorber(_is_bare_dense, _absorbing_dense, is_fp8=True),

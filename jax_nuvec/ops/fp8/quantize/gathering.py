@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.interpreters import ad
 
 from jax_nuvec.epilogue.evaluation import vary_like
 from jax_nuvec.ops.base.lowering import Call, NoKernel
 from jax_nuvec.ops.base.primitive import define, one_by_one
-from jax_nuvec.ops.fp8.base import refuse_derivative
+from jax_nuvec.ops.fp8.base import define_no_derivative
 from jax_nuvec.ops.fp8.quantize.kernel import QuantizePlan
 from jax_nuvec.ops.fp8.quantize.lowering import QuantizeLowering
 from jax_nuvec.ops.fp8.quantize.primitive import Stored, by_copy, quantize_p
@@ -54,4 +53,4 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, how: Quantiz
 
 
 _gathering_p = define("nuvec_quantize_rows", _Lowering, _batch, multiple_results=True)
-ad.primitive_jvps[_gathering_p] = refuse_derivative
+define_no_derivative(_gathering_p)

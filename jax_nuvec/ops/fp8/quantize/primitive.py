@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
 from jax_nuvec.ops.base.primitive import define
-from jax_nuvec.ops.fp8.base import refuse_derivative
+from jax_nuvec.ops.fp8.base import define_no_derivative
 from jax_nuvec.ops.fp8.quantize.lowering import QuantizeLowering
 from jax_nuvec.ops.fp8.quantize.reference import Quantization
 
@@ -34,4 +33,4 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, how: Quantiz
 
 quantize_p = define("nuvec_quantize", QuantizeLowering, _batch, multiple_results=True)
 """Gives the values and then the scales of each copy. A shard also takes each copy's maxima."""
-ad.primitive_jvps[quantize_p] = refuse_derivative
+define_no_derivative(quantize_p)

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.interpreters import ad
 
 from jax_nuvec.epilogue.evaluation import to_front, vary_like
 from jax_nuvec.ops.base.primitive import define
-from jax_nuvec.ops.fp8.base import refuse_derivative
+from jax_nuvec.ops.fp8.base import define_no_derivative
 from jax_nuvec.ops.fp8.scaled.lowering import ScaledLowering
 from jax_nuvec.ops.fp8.scaled.reference import ScaledProduct
 
@@ -35,4 +34,4 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, product: Sca
 
 
 scaled_product_p = define("nuvec_scaled_product", ScaledLowering, _batch)
-ad.primitive_jvps[scaled_product_p] = refuse_derivative
+define_no_derivative(scaled_product_p)

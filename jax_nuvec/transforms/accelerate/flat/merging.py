@@ -36,7 +36,7 @@ def equal_quantizations(eqns: Sequence[JaxprEqn]) -> list[list[JaxprEqn]]:
     for eqn in eqns:
         if is_quantization(eqn) and not has_maxima(eqn):
             how = eqn.params["how"]
-            how = replace(how, copies=(), options=replace(how.options, notes=()))
+            how = replace(how, copies=(), options=replace(how.options, notes=(), is_held=False))
             groups[eqn.primitive, how, eqn.ctx, *map(numbering.of, eqn.invars)].append(eqn)
     return list(groups.values())
 
