@@ -7,27 +7,30 @@
 #include "mainloop/mma_warp.cuh"
 
 struct MainLoop {
-  static constexpr int PHASES = B_FRAGMENTS, LOAD_PHASES = PHASES,
-                       PER_PHASE = ACCUMULATORS / PHASES, STEPS_PER_CARRY = 16;
+  static constexpr int PHASES = B_FRAGMENTS, LOAD_PHASES = 2, PER_PHASE = ACCUMULATORS / PHASES,
+                       STEPS_PER_CARRY = 16;
   static constexpr bool LOADER_ROUNDS_A = false;
 
   Accumulators total[WARP_TILES], recent[WARP_TILES];
   // A stage holds two slices of high parts, then two of low parts.
   Fragment a[WARP_TILES][SLICES], b[2][SLICES];
-  u32 steps;
+  u32 steps, fetched_stage;
+  bool has_a;
+
+  void fetch_a(int slice) {
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; ++i)
+      OperandA::fetch<false>(a[i][slice], fetched_stage, warp_top(), i * WARP_TILE_M, slice);
+  }
 
   void fetch(u32 stage, int phase) {
-    // Every phase needs all of A, so it is fetched no sooner than the first begins.
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice)
-#pragma unroll
-      for (int i = 0; i < WARP_TILES; ++i)
-        if (phase == 1)
-          OperandA::fetch<false>(a[i][slice], stage, warp_top(), i * WARP_TILE_M, slice);
+    fetched_stage = stage;
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice)
       OperandB::fetch<true>(b[phase % 2][slice], stage + OperandA::BYTES, warp_left(), phase * 16,
                             slice);
+    if (!has_a) fetch_a(2), fetch_a(3), fetch_a(0), fetch_a(1);
+    has_a = true;
   }
 
   // Tensor cores truncate as they add. So a stage's sums start from zero, with the small terms, and
@@ -40,10 +43,14 @@ struct MainLoop {
         if (x % 4 == 0) mma_sync<f16>(sums[i] + x, a[i][of_a], b[phase % 2][of_b] + x / 2);
       });
     };
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) add_product(slice, slice ^ 2);
+    // Every phase needs all of A, so the last one replaces each slice as it is done with it.
+    const auto add_last_product = [&](int of_a, int of_b) {
+      add_product(of_a, of_b);
+      if (phase == PHASES - 1) fetch_a(of_a);
+    };
+    add_last_product(2, 0), add_last_product(3, 1), add_product(0, 2), add_product(1, 3);
     for_each_sum([&](int i, int x) { sums[i][x] *= 1 / LOW_SCALE; });
-    add_product(0, 0), add_product(1, 1);
+    add_last_product(0, 0), add_last_product(1, 1);
     for_each_sum([&](int i, int x) { recent[i][phase * PER_PHASE + x] += sums[i][x]; });
   }
 
