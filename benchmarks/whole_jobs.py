@@ -41,7 +41,11 @@ _CHART = {
         ),
         _Pick("triangular solve, 16,384²", LINALG_SUITE, "solve f32 16384, 16384 columns"),
         _Pick("Cholesky, 16,384", LINALG_SUITE, "cholesky f32 16384"),
-        _Pick("Cholesky, 4,096", LINALG_SUITE, "cholesky f32 4096"),
+        _Pick(
+            "Cholesky, 6,144, short length scale",
+            LINALG_SUITE,
+            "cholesky f32 6144, short length scale",
+        ),
     ),
     "Training in bf16": (
         _Pick("layer of 64 experts, by lax.ragged_dot", MODELS_SUITE, "experts"),
@@ -64,6 +68,12 @@ _CHART = {
         _Pick("16 rows, int4 weight over bf16", QUANTIZED_SUITE, "16x8192x8192", "ours-int4"),
         _Pick("batch of 128² complex64 matrices", SCIENCE_SUITE, "c64 256 × 128x128x128"),
         _Pick("4096 rows, int8 weight over bf16", QUANTIZED_SUITE, "4096x8192x8192", "ours-int8"),
+        _Pick(
+            "triangular solve of one vector",
+            LINALG_SUITE,
+            "solve f32 4096, 1 columns",
+            "ours-direct",
+        ),
         _Pick("the worst of the random shapes", RANDOM_SUITE, None),
     ),
 }
