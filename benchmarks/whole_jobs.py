@@ -64,7 +64,7 @@ _CHART = {
         _Pick("8 SwiGLU layers under scan", TRANSFORMERS_SUITE, "decode, 8 layers"),
         _Pick("one Llama-8B block", MODELS_SUITE, "llama-decode"),
     ),
-    "Single products, by direct calls": (
+    "Single operations, by direct calls": (
         _Pick("16 rows, int4 weight over bf16", QUANTIZED_SUITE, "16x8192x8192", "ours-int4"),
         _Pick("batch of 128² complex64 matrices", SCIENCE_SUITE, "c64 256 × 128x128x128"),
         _Pick("4096 rows, int8 weight over bf16", QUANTIZED_SUITE, "4096x8192x8192", "ours-int8"),
