@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 
-from jax_nuvec.runtime.custom_call import run_program
+from jax_nuvec.runtime.custom_call import RESCALE_TARGET, run_program
 from jax_nuvec.runtime.device import attached_device
 from jax_nuvec.runtime.program import Address, Kernel, Launch
 
@@ -22,6 +22,9 @@ extern "C" __global__ void poison(Arguments args) {
 
 def run_poisoned(target, program, operands, result):
     """Has the signature of `custom_call.run_program`."""
+    if target == RESCALE_TARGET:
+        # These passes write only what changes, so their result must stay their operand.
+        return run_program(target, program, operands, result)
     kernel = Kernel("poison", _SOURCE, attached_device().architecture)
     sizes = [*(x.size * x.dtype.itemsize for x in jax.tree.leaves(result)), program.workspace_bytes]
     fills = (
