@@ -192,6 +192,16 @@ def test_random_shapes_and_tiles(request, rng, kernel, seed):
 
 
 @runs_kernels
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_several_rows_may_lie_in_an_operands_last_piece(device, rng, layout):
+    for m, n, k in (5, 7, 3), (3, 3, 69), (69, 3, 3):
+        problem = make_problem("f16", m, n, k, layout)
+        plan = plan_for(problem, device, REALIGNING, "native", (64, 64, 32))
+        assert plan.kernel.ends_inside_a_piece == (True, True)
+        assert_plan_is_right(problem, plan, device, rng)
+
+
+@runs_kernels
 def test_a_slab_may_start_anywhere_in_a_sector(device, rng):
     problem = make_problem("f16", 37, 45, 22, batch=(6,))
     limit = Constraints(max_workspace_bytes=12_000)
