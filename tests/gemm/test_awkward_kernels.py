@@ -202,6 +202,14 @@ def test_several_rows_may_lie_in_an_operands_last_piece(device, rng, layout):
 
 
 @runs_kernels
+def test_the_last_piece_of_a_batch_in_parts_of_k(device, rng):
+    problem = make_problem("bf16", 35, 21, 257, "tt", batch=(3, 5), shared="b")
+    plan = plan_for(problem, device, REALIGNING, "native", (64, 64, 32), splits=2)
+    assert plan.kernel.ends_inside_a_piece == (True, True)
+    assert_plan_is_right(problem, plan, device, rng)
+
+
+@runs_kernels
 def test_a_slab_may_start_anywhere_in_a_sector(device, rng):
     problem = make_problem("f16", 37, 45, 22, batch=(6,))
     limit = Constraints(max_workspace_bytes=12_000)

@@ -31,7 +31,7 @@ def _is_realigned(operand: Matrix) -> bool:
 
 
 def _end_bytes(operand: Matrix, batch: tuple[int, ...]) -> int:
-    """From its buffer's start."""
+    """Where its last element ends, from its buffer's start."""
     last = operand.block(
         range(operand.rows - 1, operand.rows),
         range(operand.columns - 1, operand.columns),

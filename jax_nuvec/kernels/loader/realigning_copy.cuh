@@ -8,8 +8,8 @@
 
 // The stored rows' spare pieces lie SPARES bytes after the start of the operand's part of a stage.
 //
-// compute-sanitizer counts a copy of part of a piece as a read of all of it. So if the operand
-// ENDS_INSIDE_A_PIECE, as its buffer then may, that piece is loaded by elements.
+// compute-sanitizer counts a copy of part of a piece as a read of all of it. If the operand
+// ENDS_INSIDE_A_PIECE, its buffer may end there too, so that piece is loaded by elements.
 template <class Staged, int SPARES, bool ENDS_INSIDE_A_PIECE>
 class RealigningLoader {
   using Element = typename Staged::Element;
@@ -92,7 +92,7 @@ class RealigningLoader {
     }
   }
 
-  // No thread meets the last piece twice, since its rows lie at least a piece apart.
+  // No thread meets the last piece twice: a thread's rows are DOWN apart, and rows do not overlap.
   template <bool NEAR_END>
   void copy(u32 to, const Element* from, u32 bytes) {
     const bool is_put_off = NEAR_END && from == last_piece_ && bytes;
@@ -100,6 +100,7 @@ class RealigningLoader {
     async_copy::start_prefix(to, from, is_put_off ? 0 : bytes);
   }
 
+  // If it was put off in this stage. The difference wraps for an earlier one.
   void load_last_piece(u32 stage) {
     if (put_off_ - stage >= SPARES + Staged::STORED_ROWS * 16) return;
 #pragma unroll
@@ -135,7 +136,7 @@ class RealigningLoader {
   const i64 stride_;
   const int rows_;
   const Element* const last_piece_;
-  u32 put_off_ = 0;  // where the last piece is staged, plus the count of its elements
+  u32 put_off_ = 0;  // where the last piece is staged, plus the count of its elements; or 0
   u32 shift_;
   u32 following_;  // where the piece after this thread's first is staged
   const Element* next_;
