@@ -89,11 +89,6 @@ class MmaPlan(KernelPlan):
         return 0, 0
 
     @property
-    def ends_inside_a_piece(self) -> tuple[bool, ...]:
-        """Whether the last load of A, and of B, would reach past it."""
-        return False, False
-
-    @property
     def stage_bytes(self) -> int:
         return sum(self._staged_bytes) + sum(self.spare_bytes)
 
@@ -201,8 +196,6 @@ def _tile_component(plan: MmaPlan) -> Component:
         "B_PIECE_BYTES": plan.piece_bytes[1],
         "A_SPARE_BYTES": plan.spare_bytes[0],
         "B_SPARE_BYTES": plan.spare_bytes[1],
-        "A_ENDS_INSIDE_A_PIECE": plan.ends_inside_a_piece[0],
-        "B_ENDS_INSIDE_A_PIECE": plan.ends_inside_a_piece[1],
     }
     return Component({}, settings, {"main_loop": f'#include "{_loop_of(plan.method).header}"'})
 

@@ -30,16 +30,6 @@ def _is_realigned(operand: Matrix) -> bool:
     return operand.longest_run(4) < 4
 
 
-def _end_bytes(operand: Matrix, batch: tuple[int, ...]) -> int:
-    """Where its last element ends, from its buffer's start."""
-    last = operand.block(
-        range(operand.rows - 1, operand.rows),
-        range(operand.columns - 1, operand.columns),
-        [size - 1 for size in batch],
-    )
-    return last.offset_bytes + operand.item_bytes
-
-
 @dataclass(frozen=True)
 class RealigningPlan(mma.MmaPlan):
     @cached_property
@@ -72,14 +62,6 @@ class RealigningPlan(mma.MmaPlan):
     def spare_bytes(self) -> tuple[int, ...]:
         """Rounded, so that each stage starts where the swizzle does."""
         return tuple(round_up(rows * TMA_ALIGNMENT, _SWIZZLE_BYTES) for rows, _ in self.realigned)
-
-    @property
-    def ends_inside_a_piece(self) -> tuple[bool, ...]:
-        problem = self.problem
-        return tuple(
-            _is_realigned(x) and _end_bytes(x, problem.batch) % TMA_ALIGNMENT > 0
-            for x in (problem.a, problem.b)
-        )
 
     @property
     def pieces(self) -> int:

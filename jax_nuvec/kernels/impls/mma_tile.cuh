@@ -16,9 +16,8 @@ constexpr int PHASES = MainLoop::PHASES;
 class Loader {
  public:
   Loader(const Arguments& args, const Window& window, const Range& k, u32 memory)
-      : a_(args.a, window.batch, window.rows, k.first, last_of(args.a, args.shape.m, args.shape)),
-        b_(args.b, window.batch, window.columns, k.first,
-           last_of(args.b, args.shape.n, args.shape)),
+      : a_(args.a, window.batch, window.rows, k.first),
+        b_(args.b, window.batch, window.columns, k.first),
         memory_(memory),
         unloaded_(k.count) {}
 
@@ -36,26 +35,16 @@ class Loader {
     offset_ = after(offset_);
   }
 
-  void settle(u32 stage) { a_.settle(stage), b_.settle(stage + OperandA::BYTES); }
+  void settle(u32 stage) const { a_.settle(stage), b_.settle(stage + OperandA::BYTES); }
 
   static u32 after(u32 offset) {
     return offset + STAGE_BYTES == STAGES * STAGE_BYTES ? 0 : offset + STAGE_BYTES;
   }
 
  private:
-  template <class T>
-  static T* last_of(const Matrix<T>& operand, i64 rows, const Shape& shape) {
-    Batch last = {};
-#pragma unroll
-    for (int axis = 0; axis < BATCH_AXES; ++axis) last.at[axis] = shape.batch[axis] - 1;
-    return operand.address(last, rows - 1, shape.k - 1);
-  }
-
-  Conditional<(A_SPARE_BYTES > 0),
-              RealigningLoader<OperandA, OperandA::BYTES + OperandB::BYTES, A_ENDS_INSIDE_A_PIECE>,
+  Conditional<(A_SPARE_BYTES > 0), RealigningLoader<OperandA, OperandA::BYTES + OperandB::BYTES>,
               StageLoader<OperandA, A_PIECE_BYTES, MainLoop::LOADER_ROUNDS_A>>::Type a_;
-  Conditional<(B_SPARE_BYTES > 0),
-              RealigningLoader<OperandB, OperandB::BYTES + A_SPARE_BYTES, B_ENDS_INSIDE_A_PIECE>,
+  Conditional<(B_SPARE_BYTES > 0), RealigningLoader<OperandB, OperandB::BYTES + A_SPARE_BYTES>,
               StageLoader<OperandB, B_PIECE_BYTES>>::Type b_;
   const u32 memory_;
   u32 offset_ = 0;

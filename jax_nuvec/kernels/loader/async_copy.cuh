@@ -16,8 +16,7 @@ class StageLoader {
   static constexpr int TURNS = ceil_div(Staged::STORED_ROWS, THREADS_DOWN) * TURNS_ACROSS;
 
  public:
-  StageLoader(const Matrix<const Element>& matrix, const Batch& batch, const Span& rows, Index k,
-              const Element* /*last*/)
+  StageLoader(const Matrix<const Element>& matrix, const Batch& batch, const Span& rows, Index k)
       : matrix_(matrix),
         next_(matrix.address(batch, rows.first + row(), k + this->k())),
         rows_left_(int(rows.inside) - int(row())) {}

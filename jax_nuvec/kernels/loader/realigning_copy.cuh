@@ -7,10 +7,7 @@
 #include "scheduler/scheduler.cuh"
 
 // The stored rows' spare pieces lie SPARES bytes after the start of the operand's part of a stage.
-//
-// compute-sanitizer counts a copy of part of a piece as a read of all of it. If the operand
-// ENDS_INSIDE_A_PIECE, its buffer may end there too, so that piece is loaded by elements.
-template <class Staged, int SPARES, bool ENDS_INSIDE_A_PIECE>
+template <class Staged, int SPARES>
 class RealigningLoader {
   using Element = typename Staged::Element;
   static constexpr bool K_MAJOR = Staged::K_MAJOR;
@@ -21,34 +18,38 @@ class RealigningLoader {
 
  public:
   RealigningLoader(const Matrix<const Element>& matrix, const Batch& batch, const Span& rows,
-                   Index k, const Element* last)
-      : stride_(K_MAJOR ? matrix.row_stride : matrix.column_stride),
-        rows_(rows.inside),
-        last_piece_(last - u64(last) / sizeof(Element) % PIECE) {
+                   Index k)
+      : stride_(K_MAJOR ? matrix.row_stride : matrix.column_stride), rows_(rows.inside) {
     const Element* const row = matrix.address(batch, rows.first, k) + stored_row() * stride_;
     shift_ = u64(row) / sizeof(Element) % PIECE;
     next_ = row - shift_ + along();
     following_ = is_last() ? spare(0) : offset(along() + PIECE, 0);
-    const int height = K_MAJOR ? min(rows_, Staged::STORED_ROWS) : Staged::STORED_ROWS;
-    const i64 below = (height - 1 - int(stored_row())) * stride_;
-    near_end_ = last_piece_ - below - (Staged::WIDTH + shift_ - along());
   }
 
   // Issues the `part`-th of PARTS shares of a stage whose first `depth` values of K exist.
   template <int PARTS>
   void start(u32 stage, int depth, int part) {
-    if (ENDS_INSIDE_A_PIECE && next_ >= near_end_) {
-      start_copies<PARTS, true>(stage, depth, part);
-    } else {
-      start_copies<PARTS, false>(stage, depth, part);
+    const int height = (K_MAJOR ? rows_ : depth) - int(stored_row());
+    const int width = K_MAJOR ? depth : min(rows_, Staged::WIDTH);
+    // Nothing is read past a row's end, which may be its buffer's.
+    const int left = width > 0 ? width + int(shift_) - int(along()) : 0;
+    const auto bytes = [](int elements) { return min(max(elements, 0), PIECE) * sizeof(Element); };
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+      if (turn * PARTS / TURNS != part) continue;
+      const Element* const from = next_ + turn * DOWN * stride_;
+      const bool exists = turn * DOWN < height;
+      async_copy::start_prefix(stage + offset(along(), turn), from, exists ? bytes(left) : 0);
+      if (is_last())
+        async_copy::start_prefix(stage + spare(turn), from + PIECE,
+                                 exists ? bytes(left - PIECE) : 0);
     }
   }
 
   void finish(u32) { next_ += K_MAJOR ? TILE_K : TILE_K * stride_; }
 
   // Once this thread's copies to the stage have landed.
-  void settle(u32 stage) {
-    if constexpr (ENDS_INSIDE_A_PIECE) load_last_piece(stage);
+  void settle(u32 stage) const {
     constexpr int AT_ONCE = TURNS < 2 ? TURNS : 2;
     const u32 down = DOWN * (is_last() ? 16 : Staged::ROW_BYTES);
     __syncwarp();
@@ -73,42 +74,6 @@ class RealigningLoader {
   static u32 along() { return threadIdx.x % ACROSS * PIECE; }
   static bool is_last() { return threadIdx.x % ACROSS == ACROSS - 1; }
   static u32 spare(int turn) { return SPARES + (stored_row() + turn * DOWN) * 16; }
-
-  template <int PARTS, bool NEAR_END>
-  void start_copies(u32 stage, int depth, int part) {
-    const int height = (K_MAJOR ? rows_ : depth) - int(stored_row());
-    const int width = K_MAJOR ? depth : min(rows_, Staged::WIDTH);
-    // Nothing is read past a row's end, which may be its buffer's.
-    const int left = width > 0 ? width + int(shift_) - int(along()) : 0;
-    const auto bytes = [](int elements) { return min(max(elements, 0), PIECE) * sizeof(Element); };
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      if (turn * PARTS / TURNS != part) continue;
-      const Element* const from = next_ + turn * DOWN * stride_;
-      const bool exists = turn * DOWN < height;
-      copy<NEAR_END>(stage + offset(along(), turn), from, exists ? bytes(left) : 0);
-      if (is_last())
-        copy<NEAR_END>(stage + spare(turn), from + PIECE, exists ? bytes(left - PIECE) : 0);
-    }
-  }
-
-  // No thread meets the last piece twice: a thread's rows are DOWN apart, and rows do not overlap.
-  template <bool NEAR_END>
-  void copy(u32 to, const Element* from, u32 bytes) {
-    const bool is_put_off = NEAR_END && from == last_piece_ && bytes;
-    if (is_put_off) put_off_ = to + bytes / sizeof(Element);
-    async_copy::start_prefix(to, from, is_put_off ? 0 : bytes);
-  }
-
-  // If it was put off in this stage. The difference wraps for an earlier one.
-  void load_last_piece(u32 stage) {
-    if (put_off_ - stage >= SPARES + Staged::STORED_ROWS * 16) return;
-#pragma unroll
-    for (u32 i = 0; i < PIECE; ++i)
-      if (i < put_off_ % 16)
-        shared::at<Element>(put_off_ / 16 * 16 + i * sizeof(Element)) = last_piece_[i];
-    put_off_ = 0;
-  }
 
   // The swizzle repeats every eight rows.
   static u32 offset(u32 along, int turn) {
@@ -135,10 +100,7 @@ class RealigningLoader {
 
   const i64 stride_;
   const int rows_;
-  const Element* const last_piece_;
-  u32 put_off_ = 0;  // where the last piece is staged, plus the count of its elements; or 0
   u32 shift_;
   u32 following_;  // where the piece after this thread's first is staged
   const Element* next_;
-  const Element* near_end_;  // a stage with `next_` from here on may reach the last piece
 };
