@@ -146,7 +146,8 @@ def store_settings(
         "RESULT_TRANSPOSED": not problem.result.is_row_major,
         "RESULT_RUN": problem.result.longest_run(8),
         "SHIFTS_ROWS": shifted_staging_bytes(warp_tile_n, problem) > 0,
-        "HAS_STMATRIX": device.capabilities.has_wgmma,
+        # It stages 16 columns at a time.
+        "HAS_STMATRIX": device.capabilities.has_wgmma and warp_tile_n % 16 == 0,
         "STORE_BY_TMA": False,
         "EVICT_RESULT_FIRST": False,
         "HELD_SUBTILES": 0,

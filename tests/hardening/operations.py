@@ -108,14 +108,23 @@ def gemm(dice, sizes=None, tolerance=F32_SUM):
     assert_close(actual, total / 2 + 2 * widened(c), size / 2 + 2 * abs(widened(c)), tolerance)
 
 
-def deep_gemm(dice):
-    """Large enough for stream-K on a few SMs."""
-    m, n, k = dice.sizes(500, 500, 2000)
-    sizes = m + 128, n + 128, k + 1024
+def _gemm_in_one_product(dice, sizes):
     if dice.dtype != f32:
         return gemm(dice, sizes)
     with jax.default_matmul_precision("tensorfloat32"):
         return gemm(dice, sizes, TF32_SUM)
+
+
+def deep_gemm(dice):
+    """Large enough for stream-K on a few SMs."""
+    m, n, k = dice.sizes(500, 500, 2000)
+    _gemm_in_one_product(dice, (m + 128, n + 128, k + 1024))
+
+
+def tall_gemm(dice):
+    """With enough rows for the tiles' width to be fitted to them."""
+    n, k = dice.sizes(60, 700)
+    _gemm_in_one_product(dice, (dice.randint(257, 1000), 8 * n, k))
 
 
 def linear(dice):
@@ -405,13 +414,16 @@ FIRST_SCIENCE_SEED, SCIENCE_OPERATIONS = 2000, (ill_scaled_matmul, complex_gemm,
 FIRST_TRAINING_SEED, TRAINING_OPERATIONS = 2500, (two_dtypes, gated_backward)
 FIRST_LOSS_SEED, FIRST_EXPERTS_SEED = 2800, 2950
 FIRST_LINALG_SEED, LINALG_OPERATIONS = 3050, (cholesky, triangular_solve)
-FIRST_NARROW_SEED, FIRST_AWKWARD_SEED, FIRST_RARE_SEED, SEED_COUNT = 3250, 3650, 3850, 4000
+FIRST_NARROW_SEED, FIRST_AWKWARD_SEED, FIRST_RARE_SEED = 3250, 3650, 3850
+FIRST_TALL_SEED, SEED_COUNT = 4000, 4060
 NARROW_OPERATIONS = quantized_layer, fp8_fused_step, quantized_layer, fp8_expert_layer
 AWKWARD_OPERATIONS = thin_matrices, attention_scores
 RARE_OPERATIONS = deep_gemm, ill_scaled_on_ampere, product_by_factor
 
 
 def operation_of(seed):
+    if seed >= FIRST_TALL_SEED:
+        return tall_gemm
     if seed >= FIRST_RARE_SEED:
         return RARE_OPERATIONS[seed % len(RARE_OPERATIONS)]
     if seed >= FIRST_AWKWARD_SEED:

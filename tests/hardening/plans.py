@@ -7,7 +7,7 @@ import random
 import triangles
 from problems import crowded, draw_plan
 
-from hardening.operations import deep_gemm, ill_scaled_on_ampere, operation_of
+from hardening.operations import deep_gemm, ill_scaled_on_ampere, operation_of, tall_gemm
 from jax_nuvec.gemm.planner import candidates
 from jax_nuvec.ops.cross_entropy import kernel_steps
 from jax_nuvec.ops.dot import decoding, lowering
@@ -19,6 +19,7 @@ _TRAITS = "kernel", "method", "cluster", "resident", "ping_pong", "stream_k"
 # The plans that these operations are there for.
 _PREFERRED = {
     deep_gemm: lambda plan: plan.choice.stream_k,
+    tall_gemm: lambda plan: plan.choice.kernel == "wgmma" and plan.choice.tile.n % 16,
     ill_scaled_on_ampere: lambda plan: plan.choice.method.name == "3xf16",
 }
 

@@ -61,7 +61,7 @@ SEEDS = (
     *(3051, 3059, 3064),
     *(3250, 3253, 3254, 3255, 3258, 3263, 3266, 3288),
     *(3650, 3658, 3664, 3668, 3682, 3701),
-    *(3851, 3858, 3862),
+    *(3851, 3858, 3862, 4010),
 )
 KINDS = {
     *_OPENINGS,
@@ -92,6 +92,7 @@ KINDS = {
         "nuvec_decompose in clusters",
         "mma 3xf16 in parts",
         "staged words",
+        "a fine width",
     ),
 }
 # XLA probes the driver with calls that may fail, and Python may take a while to reach the first.
@@ -165,6 +166,8 @@ def kinds_of(seed, monkeypatch):
             x.dtype == "f32" and not x.is_row_major for x in operands
         ):
             yield "staged words"
+        if plan.choice.kernel == "wgmma" and plan.choice.tile.n % 16:
+            yield "a fine width"
         if plan.problem.is_ragged_in_k and plan.splits > 1:
             yield "ragged K in parts"
         if plan.choice.stream_k and plan.kernel.add_tail.tail.whole_tiles:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_nuvec.gemm.backends.wgmma.plan import NAME, loop_of
+from jax_nuvec.gemm.backends.wgmma.plan import FINE_WIDTH, NAME, is_plain_product, loop_of
 from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Choice
@@ -14,25 +14,36 @@ from jax_nuvec.runtime.device import Device
 
 # Stream-K is tried from this depth, if full waves would be this much faster.
 _STREAM_K_STEPS, _STREAM_K_GAIN = 16, 1.04
+# With more waves than this, the last one matters too little to fit tiles to it.
+_FITTED_WAVES = 4
 
 
-def usual_tiles(problem: Problem, method: Method) -> Iterator[Tile]:
+def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> set[int]:
+    """They cut N evenly: into the fewest tiles, or into as many as fill those tiles' waves."""
+    widest = loop_of(method).tile_sizes[1][-1]
+    if not (is_plain_product(problem, method) and problem.n > widest):
+        return set()
+    fewest, down = ceil_div(problem.n, widest), ceil_div(problem.m, height) * problem.matrices
+    counts = [fewest]
+    if (waves := ceil_div(fewest * down, sms)) <= _FITTED_WAVES and height > WARPGROUP_ROWS:
+        counts.append(waves * sms // down)
+    widths = {round_up(ceil_div(problem.n, count), x) for count in counts for x in (FINE_WIDTH, 16)}
+    return {n for n in widths if n > widest // 2}
+
+
+def usual_tiles(problem: Problem, method: Method, device: Device) -> Iterator[Tile]:
     heights, widths, depths = loop_of(method).tile_sizes
-    # A width that cuts N evenly into as few tiles as the widest does wastes the least.
-    even = round_up(ceil_div(problem.n, ceil_div(problem.n, widths[-1])), 16)
-    is_plain = not (problem.is_compound or problem.groups or problem.symmetry or problem.reductions)
-    is_even_useful = is_plain and loop_of(method).serves_stream_k and problem.n > widths[-1]
-    widths = [n for n in widths if n == 16 or n % 32 == 0 or (n == even and is_even_useful)]
+    coarse = {n for n in widths if n == 16 or n % 32 == 0}
     depth = max(CACHE_LINE // problem.wider.item_bytes, depths[0])
-    for m, n in itertools.product(
-        useful_sizes(heights, problem.m), useful_sizes(widths, problem.n)
-    ):
-        # Narrow tiles take deeper steps, to spend less of their time on barriers.
-        may_deepen = m == WARPGROUP_ROWS and problem.k >= 16 * depth and 2 * depth in depths
-        if may_deepen and n <= 128:
-            yield Tile(m, n, depth * 2)
-        if not (may_deepen and n <= 64):
-            yield Tile(m, n, depth)
+    for m in useful_sizes(heights, problem.m):
+        fitted = _fitted_widths(problem, method, m, device.multiprocessors)
+        for n in useful_sizes(sorted(coarse | fitted), problem.n):
+            # Narrow tiles take deeper steps, to spend less of their time on barriers.
+            may_deepen = m == WARPGROUP_ROWS and problem.k >= 16 * depth and 2 * depth in depths
+            if may_deepen and n <= 128:
+                yield Tile(m, n, depth * 2)
+            if not (may_deepen and n <= 64):
+                yield Tile(m, n, depth)
 
 
 def _has_much_to_hide(problem: Problem) -> bool:
@@ -56,7 +67,7 @@ def choices(
     if has_slow_rows and min(problem.m, problem.n) > 1024 and not method.is_guarded:
         alignments.append(64)
     for shape, alignment in itertools.product(
-        [tile] if tile else usual_tiles(problem, method), alignments
+        [tile] if tile else usual_tiles(problem, method, device), alignments
     ):
         choice = Choice(NAME, method, shape, alignment=alignment)
         yield choice

@@ -10,6 +10,10 @@ from jax_nuvec.runtime.rates import Rates
 
 # For each column of an FP8 copy, on an H100.
 _QUANTIZING_CYCLES = 9
+# For each column of a tile that is stored eight columns at a time.
+_FINE_SUBTILE_CYCLES = 3
+# The SMs of a single wave drift apart after about this many steps.
+_LOCKSTEP_STEPS = 128
 # Long ragged FP8 products run at the power limit, and sharing B saves more than the rows that a
 # cluster wastes at each group's end.
 _RAGGED_FP8_MULTICAST_SHARE = 0.975
@@ -74,6 +78,8 @@ def _store_cycles(plan: WgmmaPlan, rate: Any) -> float:
         cycles += rate.heavy_cycles
     if plan.method.is_guarded:
         cycles += rate.guard_cycles
+    if plan.tile.n % 16:
+        cycles += _FINE_SUBTILE_CYCLES * len(plan.problem.destinations)
     return cycles * plan.tile.n
 
 
@@ -100,7 +106,8 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
         if plan.problem.is_ragged_in_m and plan.loop.widest_promotion:
             busy, latency = (_RAGGED_FP8_MULTICAST_SHARE * x for x in (busy, latency))
     elif tiles <= plan.device.multiprocessors:
-        a_share = b_share = rate.lockstep_share
+        in_step = min(1, _LOCKSTEP_STEPS / plan.steps)
+        a_share, b_share = (x + in_step * (rate.lockstep_share - x) for x in (a_share, b_share))
     a_share = a_share if plan.schedule.across > 1 else 1
     b_share = b_share if plan.schedule.down > 1 or choice.cluster > 1 else 1
     start_us = rate.start_us + (rate.cluster_us if choice.cluster > 1 else 0)

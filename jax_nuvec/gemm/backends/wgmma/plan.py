@@ -26,6 +26,8 @@ from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Address
 
 NAME = "wgmma"
+# wgmma's own unit of width, which only some plans can use. The others take multiples of 16.
+FINE_WIDTH = 8
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 16
 # The fallback double-buffers two parts of each operand in the stages' memory.
@@ -40,6 +42,8 @@ _ADDRESSING_REGISTERS = 32
 # What an epilogue's own steps take, and the least that setmaxnreg leaves a thread.
 _STEP_REGISTERS, _FEWEST_REGISTERS = 16, 24
 _PING_PONG_WARPS = 8
+# The narrowest subtiles are staged faster than TMA takes them, and need more than two buffers.
+_FINE_STAGING_BYTES = 2048
 # As in running_sums.cuh.
 _STEPS_PER_CARRY = 16
 
@@ -47,6 +51,11 @@ _STEPS_PER_CARRY = 16
 def loop_of(method: Method) -> WgmmaLoop:
     assert method.wgmma
     return method.wgmma
+
+
+def is_plain_product(problem: Problem, method: Method) -> bool:
+    is_plain = not (problem.is_compound or problem.groups or problem.symmetry or problem.reductions)
+    return is_plain and loop_of(method).serves_stream_k
 
 
 def _quantizing_bytes(problem: Problem) -> int:
@@ -87,6 +96,11 @@ class WgmmaPlan(KernelPlan):
             # A second, shorter group would read all of B again for few rows.
             down = ceil_div(self.problem.m, rows)
             height = down if down <= 1.5 * square else 2 ** round(math.log2(max(1, square)))
+            across = ceil_div(self.problem.n, self.tile.n) * self.problem.matrices
+            # Blocks in a last group of one row share no B, and a single wave waits for them.
+            if down * across * self.choice.cluster <= self.device.multiprocessors:
+                while down % height == 1:
+                    height += 1
         return tensor_core_schedule(self.problem, rows, self.tile.n, max(1, height))
 
     @property
@@ -266,6 +280,8 @@ class WgmmaPlan(KernelPlan):
         if self.shifted_staging_bytes:
             return self.shifted_staging_bytes
         most = max(2, len(self.problem.outputs)) if self.problem.inputs else 2
+        if self.subtile_n == FINE_WIDTH:
+            most = max(most, _FINE_STAGING_BYTES // self.subtile_bytes)
         for size in most * self.subtile_bytes, 2 * self.subtile_bytes:
             if self._stages_beside(size + self.input_staging_bytes) >= 4:
                 return max(size, _quantizing_bytes(self.problem))
@@ -338,6 +354,17 @@ def _serves_ping_pong(plan: WgmmaPlan) -> bool:
     return is_plain and has_room and plan.choice.resident == 1
 
 
+def _serves_a_fine_width(plan: WgmmaPlan) -> bool:
+    """N must count the stored rows of B and of the result, or boxes would be 16 bytes wide."""
+    choice, problem, b = plan.choice, plan.problem, plan.workspace.b
+    is_by_rows = b.is_row_major and not problem.result.is_row_major and plan.stores_by_tma
+    # Each stage must start where the swizzle does.
+    is_by_panels = choice.tile.k * b.item_bytes % CACHE_LINE == 0
+    is_alone = choice.cluster == 1 and not (choice.stream_k or choice.ping_pong)
+    is_plain = type(plan) is WgmmaPlan and is_plain_product(problem, choice.method)
+    return is_by_rows and is_by_panels and is_alone and is_plain and problem.parts == 1
+
+
 def _with_stream_k(plan: WgmmaPlan) -> WgmmaPlan | None:
     choice, problem, schedule = plan.choice, plan.problem, plan.schedule
     is_served = plan.loop.serves_stream_k and choice.resident == 1 and not choice.ping_pong
@@ -357,7 +384,9 @@ def build(
     loop = loop_of(choice.method)
     variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
     is_variant = (choice.cluster, choice.resident) in variants
-    if not (is_variant and choice.tile.is_among(loop.tile_sizes)):
+    is_fine = choice.tile.n % (2 * FINE_WIDTH) == FINE_WIDTH
+    coarse = choice.tile._replace(n=choice.tile.n + is_fine * FINE_WIDTH)
+    if not (is_variant and coarse.is_among(loop.tile_sizes)):
         return None
     # The hardware spreads blocks over every SM before it puts two on one.
     if (device.leaves_sms_free and choice.resident > 1) or choice.cluster > device.multiprocessors:
@@ -387,6 +416,8 @@ def build(
     if (problem.gathers or problem.second) and not _loads_in_place(plan):
         return None
     if choice.ping_pong and not _serves_ping_pong(plan):
+        return None
+    if is_fine and not _serves_a_fine_width(plan):
         return None
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.
     launched_with = 65536 // (plan.threads * choice.resident)

@@ -124,7 +124,7 @@ def _choices(
 ) -> Iterator[Choice]:
     if (axis := stack_axis(problem)) is None:
         return
-    for shape in usual_tiles(flattened(problem, axis, max(problem.m, WARP_TILE_M)), method):
+    for shape in usual_tiles(flattened(problem, axis, max(problem.m, WARP_TILE_M)), method, device):
         choice = Choice(NAME, method, shape, alignment=TMA_ALIGNMENT)
         yield choice
         if shape.m == WARPGROUP_ROWS:
