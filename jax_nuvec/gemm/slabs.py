@@ -54,6 +54,12 @@ def slabs_like(problem: Problem, first: Problem) -> Iterator[Problem]:
         yield _slab(problem, starts, tuple(map(min, sizes, left)))
 
 
+def _last_slab(problem: Problem, first: Problem) -> Problem:
+    whole = _extents(problem)
+    sizes = tuple((end - 1) % size + 1 for end, size in zip(whole, _extents(first), strict=True))
+    return _slab(problem, tuple(end - x for end, x in zip(whole, sizes, strict=True)), sizes)
+
+
 def _halves(slab: Problem) -> Iterator[Problem]:
     """The first half along each axis that can still be cut."""
     if slab.second or slab.gathers or slab.a.scales or slab.a.packed or slab.b.packed:
@@ -82,4 +88,8 @@ def in_slabs(plan: Plan, limit: int, build: Callable[[Problem], Plan | None]) ->
         if half is None or count_slabs(plan.problem, half.problem) > _MOST_SLABS:
             return None
         first = half
-    return plan if first is plan else Plan(plan.problem, first.kernel, first.problem)
+    if first is plan:
+        return plan
+    # The last slab may be too narrow for a choice that needs aligned rows.
+    fits = build(_last_slab(plan.problem, first.problem))
+    return fits and Plan(plan.problem, first.kernel, first.problem)

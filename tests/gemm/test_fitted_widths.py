@@ -19,7 +19,7 @@ from problems import (
 import jax_nuvec as nv
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.plan import Choice
-from jax_nuvec.gemm.planner import build_plan, choose_plan
+from jax_nuvec.gemm.planner import Constraints, build_plan, candidates, choose_plan, slab_plans
 from jax_nuvec.gemm.tiling import Tile
 
 NATIVE = METHODS["native"]
@@ -53,9 +53,11 @@ def test_random_plans(h100, rng, seed):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("h100")
-def test_a_whole_card_is_right_and_agrees_with_a_usual_width(rng):
+@pytest.mark.parametrize("tokens", [687, 2001])
+def test_a_whole_card_is_right_and_agrees_with_a_usual_width(rng, tokens):
     a, b = (
-        jnp.asarray(rng.standard_normal(x, np.float32), bf16) for x in ((687, 2048), (2048, 5120))
+        jnp.asarray(rng.standard_normal(x, np.float32), bf16)
+        for x in ((tokens, 2048), (2048, 5120))
     )
     with nv.options(tile=(128, 232, 64), split_k=1):
         fine = np.asarray(nv.matmul(a, b))
@@ -77,6 +79,14 @@ def test_a_whole_card_is_right_and_agrees_with_a_usual_width(rng):
 def test_some_plans_need_a_multiple_of_16(h100, problem, choice):
     assert build_plan(choice, problem, h100) is None
     assert build_plan(choice._replace(tile=choice.tile._replace(n=144)), problem, h100)
+
+
+def test_a_last_slab_that_is_too_narrow_for_it_rules_it_out(h100):
+    problem = make_problem("bf16", 259, 513, 741, "nt")
+    limited = Constraints(FINE.tile, split_k=3, max_workspace_bytes=2**21)
+    assert any(candidates(problem, h100, limited._replace(max_workspace_bytes=None)))
+    for plan in candidates(problem, h100, limited):
+        assert len(list(slab_plans(plan, h100))) > 1
 
 
 @pytest.mark.parametrize("sizes", [(687, 5120, 5120), (1175, 2048, 8192), (811, 4096, 11008)])

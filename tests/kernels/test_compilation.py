@@ -67,6 +67,9 @@ def assert_compiles_cleanly(plan, device):
         (make_problem("bf16", *CUBE, "nt", result="f32", c="row"), "native", (128, 256, 64), {}),
         (make_problem("bf16", 4095, 4097, 4099), "native", (128, 256, 64), {}),
         (make_problem("bf16", *CUBE, "tn"), "native", (192, 192, 64), {"swapped": True}),
+        (make_problem("bf16", *CUBE), "native", (128, 248, 64), {"swapped": True}),
+        (make_problem("f16", *CUBE, c="row"), "native", (128, 232, 64), {"swapped": True}),
+        (make_problem("tf32", *CUBE), "tf32", (192, 136, 32), {"swapped": True}),
         (make_problem("bf16", 16, 4096, 4096), "native", (64, 32, 128), {"splits": 2}),
         (
             make_problem("bf16", 256, 256, 64, batch=(8, 8, 8)),

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_nuvec.gemm.backends.wgmma.plan import FINE_WIDTH, NAME, is_plain_product, loop_of
+from jax_nuvec.gemm.backends.wgmma.plan import FINE_WIDTH, NAME, loop_of, may_fit_widths
 from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Choice
@@ -19,9 +19,9 @@ _FITTED_WAVES = 4
 
 
 def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> set[int]:
-    """They cut N evenly: into the fewest tiles, or into as many as fill those tiles' waves."""
+    """Widths that cut N evenly: into the fewest tiles, or into as many as fill their waves."""
     widest = loop_of(method).tile_sizes[1][-1]
-    if not (is_plain_product(problem, method) and problem.n > widest):
+    if not (may_fit_widths(problem, method) and problem.n > widest):
         return set()
     fewest, down = ceil_div(problem.n, widest), ceil_div(problem.m, height) * problem.matrices
     counts = [fewest]
@@ -33,11 +33,11 @@ def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> s
 
 def usual_tiles(problem: Problem, method: Method, device: Device) -> Iterator[Tile]:
     heights, widths, depths = loop_of(method).tile_sizes
-    coarse = {n for n in widths if n == 16 or n % 32 == 0}
+    usual = {n for n in widths if n == 16 or n % 32 == 0}
     depth = max(CACHE_LINE // problem.wider.item_bytes, depths[0])
     for m in useful_sizes(heights, problem.m):
         fitted = _fitted_widths(problem, method, m, device.multiprocessors)
-        for n in useful_sizes(sorted(coarse | fitted), problem.n):
+        for n in useful_sizes(sorted(usual | fitted), problem.n):
             # Narrow tiles take deeper steps, to spend less of their time on barriers.
             may_deepen = m == WARPGROUP_ROWS and problem.k >= 16 * depth and 2 * depth in depths
             if may_deepen and n <= 128:

@@ -78,7 +78,7 @@ def _store_cycles(plan: WgmmaPlan, rate: Any) -> float:
         cycles += rate.heavy_cycles
     if plan.method.is_guarded:
         cycles += rate.guard_cycles
-    if plan.tile.n % 16:
+    if plan.has_fine_width:
         cycles += _FINE_SUBTILE_CYCLES * len(plan.problem.destinations)
     return cycles * plan.tile.n
 
@@ -106,7 +106,7 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
         if plan.problem.is_ragged_in_m and plan.loop.widest_promotion:
             busy, latency = (_RAGGED_FP8_MULTICAST_SHARE * x for x in (busy, latency))
     elif tiles <= plan.device.multiprocessors:
-        in_step = min(1, _LOCKSTEP_STEPS / plan.steps)
+        in_step = _LOCKSTEP_STEPS / max(plan.steps, _LOCKSTEP_STEPS)
         a_share, b_share = (x + in_step * (rate.lockstep_share - x) for x in (a_share, b_share))
     a_share = a_share if plan.schedule.across > 1 else 1
     b_share = b_share if plan.schedule.down > 1 or choice.cluster > 1 else 1

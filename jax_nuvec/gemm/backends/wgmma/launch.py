@@ -19,6 +19,8 @@ from jax_nuvec.runtime.source import Component, Grid, make_launch
 # enough to outweigh its start.
 _MOST_BUSY, _ROUND_US, _ROUND_TILES = 0.55, 15, 3.5
 _HEAVY_EPILOGUE_REGISTERS = 16
+# Each has a branch in the main loop, and with more the compiler spills.
+_MOST_HELD_SUBTILES = 20
 
 
 def _staged_depth(plan: WgmmaPlan) -> int:
@@ -194,7 +196,8 @@ def _held_subtiles(plan: WgmmaPlan, blocks: int) -> int:
     if problem.has_heavy_epilogue:
         spare -= _HEAVY_EPILOGUE_REGISTERS
     spare -= 4 * len(problem.reductions)
-    return max(0, min(plan.tile.n // plan.subtile_n, spare // (plan.subtile_bytes // 128)))
+    most = min(plan.tile.n // plan.subtile_n, _MOST_HELD_SUBTILES)
+    return max(0, min(most, spare // (plan.subtile_bytes // 128)))
 
 
 def _gather(problem: Problem) -> Component:

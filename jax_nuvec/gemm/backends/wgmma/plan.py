@@ -53,9 +53,14 @@ def loop_of(method: Method) -> WgmmaLoop:
     return method.wgmma
 
 
-def is_plain_product(problem: Problem, method: Method) -> bool:
+def may_fit_widths(problem: Problem, method: Method) -> bool:
+    """As for stream-K: one plain product, on a loop that adds nothing to it."""
     is_plain = not (problem.is_compound or problem.groups or problem.symmetry or problem.reductions)
     return is_plain and loop_of(method).serves_stream_k
+
+
+def _is_fine(width: int) -> bool:
+    return width % (2 * FINE_WIDTH) == FINE_WIDTH
 
 
 def _quantizing_bytes(problem: Problem) -> int:
@@ -99,7 +104,7 @@ class WgmmaPlan(KernelPlan):
             across = ceil_div(self.problem.n, self.tile.n) * self.problem.matrices
             # Blocks in a last group of one row share no B, and a single wave waits for them.
             if down * across * self.choice.cluster <= self.device.multiprocessors:
-                while down % height == 1:
+                while down > 1 and down % height == 1:
                     height += 1
         return tensor_core_schedule(self.problem, rows, self.tile.n, max(1, height))
 
@@ -111,6 +116,10 @@ class WgmmaPlan(KernelPlan):
     def width(self) -> int:
         """Of the accumulators: the tile's, or twice that with a gate."""
         return self.tile.n * len(self.problem.weights)
+
+    @property
+    def has_fine_width(self) -> bool:
+        return _is_fine(self.tile.n)
 
     @property
     def wgmma_n(self) -> int:
@@ -280,7 +289,7 @@ class WgmmaPlan(KernelPlan):
         if self.shifted_staging_bytes:
             return self.shifted_staging_bytes
         most = max(2, len(self.problem.outputs)) if self.problem.inputs else 2
-        if self.subtile_n == FINE_WIDTH:
+        if self.has_fine_width:
             most = max(most, _FINE_STAGING_BYTES // self.subtile_bytes)
         for size in most * self.subtile_bytes, 2 * self.subtile_bytes:
             if self._stages_beside(size + self.input_staging_bytes) >= 4:
@@ -355,13 +364,13 @@ def _serves_ping_pong(plan: WgmmaPlan) -> bool:
 
 
 def _serves_a_fine_width(plan: WgmmaPlan) -> bool:
-    """N must count the stored rows of B and of the result, or boxes would be 16 bytes wide."""
+    """B must be K-major and the result transposed, or TMA's boxes would be 16 bytes wide."""
     choice, problem, b = plan.choice, plan.problem, plan.workspace.b
     is_by_rows = b.is_row_major and not problem.result.is_row_major and plan.stores_by_tma
     # Each stage must start where the swizzle does.
     is_by_panels = choice.tile.k * b.item_bytes % CACHE_LINE == 0
     is_alone = choice.cluster == 1 and not (choice.stream_k or choice.ping_pong)
-    is_plain = type(plan) is WgmmaPlan and is_plain_product(problem, choice.method)
+    is_plain = type(plan) is WgmmaPlan and may_fit_widths(problem, choice.method)
     return is_by_rows and is_by_panels and is_alone and is_plain and problem.parts == 1
 
 
@@ -384,9 +393,8 @@ def build(
     loop = loop_of(choice.method)
     variants = ((1, 1), (2, 1), (1, 2)) if choice.tile.m == WARPGROUP_ROWS else ((1, 1), (2, 1))
     is_variant = (choice.cluster, choice.resident) in variants
-    is_fine = choice.tile.n % (2 * FINE_WIDTH) == FINE_WIDTH
-    coarse = choice.tile._replace(n=choice.tile.n + is_fine * FINE_WIDTH)
-    if not (is_variant and coarse.is_among(loop.tile_sizes)):
+    usual = choice.tile._replace(n=choice.tile.n + _is_fine(choice.tile.n) * FINE_WIDTH)
+    if not (is_variant and usual.is_among(loop.tile_sizes)):
         return None
     # The hardware spreads blocks over every SM before it puts two on one.
     if (device.leaves_sms_free and choice.resident > 1) or choice.cluster > device.multiprocessors:
@@ -417,7 +425,7 @@ def build(
         return None
     if choice.ping_pong and not _serves_ping_pong(plan):
         return None
-    if is_fine and not _serves_a_fine_width(plan):
+    if plan.has_fine_width and not _serves_a_fine_width(plan):
         return None
     # ptxas wants each wgmma to fit in the registers that a thread is launched with.
     launched_with = 65536 // (plan.threads * choice.resident)
