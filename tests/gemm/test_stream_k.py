@@ -121,4 +121,4 @@ def test_batch_invariance_ignores_a_tuning_that_has_it(h100):
 
 def test_a_shallow_product_fills_its_waves_by_an_even_width_instead(h100):
     choice = choose_plan(make_problem("bf16", 777, 8192, 2880), h100).choice
-    assert (choice.tile.n, choice.swapped, choice.stream_k) == (208, True, False)
+    assert (choice.tile.n, choice.swapped, choice.stream_k) == (200, True, False)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax_nuvec.gemm.backends.wgmma.plan import WgmmaPlan
 from jax_nuvec.gemm.demand import Demand, Reading
-from jax_nuvec.gemm.matrix import CACHE_LINE
+from jax_nuvec.gemm.matrix import CACHE_LINE, ceil_div
 from jax_nuvec.gemm.tiling import WARP_TILE_M, WARPGROUP_ROWS, expected_tiles
 from jax_nuvec.runtime.rates import Rates
 
@@ -12,8 +12,8 @@ from jax_nuvec.runtime.rates import Rates
 _QUANTIZING_CYCLES = 9
 # For each column of a tile that is stored eight columns at a time.
 _FINE_SUBTILE_CYCLES = 3
-# The SMs of a single wave drift apart after about this many steps.
-_LOCKSTEP_STEPS = 128
+# The SMs start to drift apart after this many steps, and this share of them stays in step.
+_LOCKSTEP_STEPS, _LEAST_IN_STEP = 128, 0.5
 # Long ragged FP8 products run at the power limit, and sharing B saves more than the rows that a
 # cluster wastes at each group's end.
 _RAGGED_FP8_MULTICAST_SHARE = 0.975
@@ -95,6 +95,11 @@ def _tile_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float, float]:
     return busy, max(busy, plan.steps * step_latency + store) + rate.tile_latency, 0
 
 
+def _lockstep_waves(plan: WgmmaPlan) -> int:
+    """Fitted widths were timed in step over two waves. The others' rates were fitted with one."""
+    return 2 if plan.tile.n % 32 and plan.tile.n > 128 else 1
+
+
 def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
     (m, n, k), choice, rate = plan.tile, plan.choice, rates.wgmma
     busy, latency, last_store = _tile_cycles(plan, rates)
@@ -105,8 +110,8 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
         b_share = rate.multicast_share
         if plan.problem.is_ragged_in_m and plan.loop.widest_promotion:
             busy, latency = (_RAGGED_FP8_MULTICAST_SHARE * x for x in (busy, latency))
-    elif tiles <= plan.device.multiprocessors:
-        in_step = _LOCKSTEP_STEPS / max(plan.steps, _LOCKSTEP_STEPS)
+    elif (waves := ceil_div(tiles, plan.device.multiprocessors)) <= _lockstep_waves(plan):
+        in_step = max(_LEAST_IN_STEP, _LOCKSTEP_STEPS / max(waves * plan.steps, _LOCKSTEP_STEPS))
         a_share, b_share = (x + in_step * (rate.lockstep_share - x) for x in (a_share, b_share))
     a_share = a_share if plan.schedule.across > 1 else 1
     b_share = b_share if plan.schedule.down > 1 or choice.cluster > 1 else 1
