@@ -1,6 +1,7 @@
 """Problems and plans below the public interface, for tests that must pick the kernel themselves."""
 
 import operator
+import random
 from dataclasses import replace
 
 import emulation
@@ -247,3 +248,11 @@ def assert_outputs_are_right(problem, plan, device, rng):
     for result, output in zip(results, problem.outputs, strict=True):
         expected = np.broadcast_to(eval(output.expression, {}, names), result.shape)
         assert_close(result, expected, magnitude, tolerance)
+
+
+def assert_a_drawn_plan_is_right(draw, seed, card, rng):
+    """`draw(dice, card)` gives a problem, a plan or None, and a device. The first plan runs."""
+    dice = random.Random(seed)
+    problem, plan, device = next(x for x in iter(lambda: draw(dice, card), None) if x[1])
+    print(problem, plan.choice)
+    assert_outputs_are_right(problem, plan, device, rng)

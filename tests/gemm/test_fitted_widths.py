@@ -1,7 +1,5 @@
 """Tiles whose width is fitted to N and to the waves, in multiples of eight."""
 
-import random
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,9 +7,10 @@ from checks import assert_product, bf16
 from emulation.plugin import runs_kernels, slow_to_emulate
 from problems import (
     OUTPUTS,
-    assert_outputs_are_right,
+    assert_a_drawn_plan_is_right,
     crowded,
     make_problem,
+    plan_for,
     with_inputs,
     with_outputs,
 )
@@ -45,10 +44,7 @@ def draw_plan(dice, h100):
     "seed", [x if x < 4 else pytest.param(x, marks=slow_to_emulate) for x in range(40)]
 )
 def test_random_plans(h100, rng, seed):
-    dice = random.Random(seed)
-    problem, plan, device = next(x for x in iter(lambda: draw_plan(dice, h100), None) if x[1])
-    print(problem, plan.choice)
-    assert_outputs_are_right(problem, plan, device, rng)
+    assert_a_drawn_plan_is_right(draw_plan, seed, h100, rng)
 
 
 @pytest.mark.gpu
@@ -87,6 +83,8 @@ def test_a_last_slab_that_is_too_narrow_for_it_rules_it_out(h100):
     assert any(candidates(problem, h100, limited._replace(max_workspace_bytes=None)))
     for plan in candidates(problem, h100, limited):
         assert len(list(slab_plans(plan, h100))) > 1
+    usual = choose_plan(problem, h100, limited._replace(tile=Tile(128, 144, 64)))
+    assert len(list(slab_plans(usual, h100))) > 1
 
 
 @pytest.mark.parametrize("sizes", [(687, 5120, 5120), (1175, 2048, 8192), (811, 4096, 11008)])
@@ -101,7 +99,5 @@ def test_any_number_of_tokens_wastes_little_of_a_wave(h100, sizes):
 def test_a_single_wave_leaves_no_row_of_tiles_in_a_group_of_its_own(h100):
     for rows in range(3, 13):
         problem = make_problem("bf16", 64 * rows, 1920, 512)
-        schedule = build_plan(
-            Choice("wgmma", NATIVE, Tile(64, 192, 64)), problem, h100
-        ).kernel.schedule
+        schedule = plan_for(problem, h100, "wgmma", "native", (64, 192, 64)).kernel.schedule
         assert schedule.down % schedule.group_rows != 1

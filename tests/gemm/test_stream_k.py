@@ -1,6 +1,5 @@
 """Stream-K: every SM takes a share of the K of a short last wave."""
 
-import random
 from dataclasses import replace
 
 import jax
@@ -12,7 +11,7 @@ from emulation.plugin import runs_kernels, slow_to_emulate
 from problems import (
     LAYOUTS,
     OUTPUTS,
-    assert_outputs_are_right,
+    assert_a_drawn_plan_is_right,
     make_problem,
     with_inputs,
     with_outputs,
@@ -43,7 +42,9 @@ def draw_plan(dice, h100):
     tile = Tile(dice.choice([64, 128, 192]), dice.choice([16, 48, 128, 208, 256]), depth)
     swapped, cluster = dice.random() < 0.5, dice.choice([1, 2])
     choice = Choice("wgmma", method, tile, swapped, cluster=cluster, stream_k=True)
-    return problem, build_plan(choice, problem, device), device
+    plan = build_plan(choice, problem, device)
+    assert plan is None or plan.kernel.add_tail
+    return problem, plan, device
 
 
 @runs_kernels
@@ -51,10 +52,7 @@ def draw_plan(dice, h100):
     "seed", [x if x < 5 else pytest.param(x, marks=slow_to_emulate) for x in range(40)]
 )
 def test_random_plans(h100, rng, seed):
-    dice = random.Random(seed)
-    problem, plan, device = next(x for x in iter(lambda: draw_plan(dice, h100), None) if x[1])
-    print(problem, plan.choice, plan.kernel.add_tail.tail)
-    assert_outputs_are_right(problem, plan, device, rng)
+    assert_a_drawn_plan_is_right(draw_plan, seed, h100, rng)
 
 
 @pytest.mark.gpu
