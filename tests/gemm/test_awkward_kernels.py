@@ -197,6 +197,7 @@ def test_several_rows_may_lie_in_an_operands_last_piece(device, rng, layout):
     for m, n, k in (5, 7, 3), (3, 3, 69), (69, 3, 3):
         problem = make_problem("f16", m, n, k, layout)
         plan = plan_for(problem, device, REALIGNING, "native", (64, 64, 32))
+        assert plan.kernel.peeled_depth
         assert_plan_is_right(problem, plan, device, rng)
 
 
@@ -204,6 +205,7 @@ def test_several_rows_may_lie_in_an_operands_last_piece(device, rng, layout):
 def test_the_last_piece_of_a_batch_in_parts_of_k(device, rng):
     problem = make_problem("bf16", 35, 21, 257, "tt", batch=(3, 5), shared="b")
     plan = plan_for(problem, device, REALIGNING, "native", (64, 64, 32), splits=2)
+    assert plan.kernel.peeled_depth
     assert_plan_is_right(problem, plan, device, rng)
 
 

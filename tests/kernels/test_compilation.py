@@ -182,6 +182,7 @@ def test_small_and_thin_products(target, problem):
         ("sm_90", thin_problem("f32", 3, 256, 256, batch=(50_000,)), "wgmma_narrow"),
         ("sm_90", thin_problem("bf16", 5, 256, 256, batch=(50_000,)), "wgmma_narrow"),
         ("sm_90", make_problem("bf16", 197, 64, 197, batch=(768,)), "mma_realigning"),
+        ("sm_90", make_problem("bf16", 197, 64, 197, batch=(769,)), "mma_realigning"),
         ("sm_90", make_problem("f16", 577, 577, 64, "nt", batch=(256,)), "shallow"),
         ("sm_86", make_problem("f16", 14395, 13490, 22, "tn"), "shallow"),
     ],

@@ -89,6 +89,15 @@ class MmaPlan(KernelPlan):
         return 0, 0
 
     @property
+    def peeled_depth(self) -> int:
+        """The values at the end of a tile's K that are loaded by elements."""
+        return 0
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.problem.depth - self.peeled_depth, self.tile.k)
+
+    @property
     def stage_bytes(self) -> int:
         return sum(self._staged_bytes) + sum(self.spare_bytes)
 
@@ -142,7 +151,7 @@ class MmaPlan(KernelPlan):
         (m, n, k), (rows, columns), problem = self.tile, self.warp_tile, self.problem
         loop, rate = _loop_of(self.method), rates.mma
         row_bytes, warps = k * problem.wider.item_bytes, self.threads // 32
-        slices, steps = row_bytes // 32, ceil_div(problem.depth, k)
+        slices, steps = row_bytes // 32, self.steps
         tensor = slices * rows * columns / 128 * loop.products * rate.mma_cycles
         fetch_cycles = rate.fetch_cycles + loop.conversion_cycles(rate)
         fetches = slices * (rows + columns) / 16 * fetch_cycles
@@ -196,6 +205,7 @@ def _tile_component(plan: MmaPlan) -> Component:
         "B_PIECE_BYTES": plan.piece_bytes[1],
         "A_SPARE_BYTES": plan.spare_bytes[0],
         "B_SPARE_BYTES": plan.spare_bytes[1],
+        "PEELED_DEPTH": plan.peeled_depth,
     }
     return Component({}, settings, {"main_loop": f'#include "{_loop_of(plan.method).header}"'})
 

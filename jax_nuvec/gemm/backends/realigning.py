@@ -6,7 +6,7 @@ from functools import cached_property
 
 from jax_nuvec.gemm.backends import mma
 from jax_nuvec.gemm.demand import Demand
-from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix, ceil_div, round_up
+from jax_nuvec.gemm.matrix import TMA_ALIGNMENT, Matrix, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.methods.plain import NATIVE
 from jax_nuvec.gemm.plan import Choice
@@ -28,6 +28,15 @@ _REALIGNING_CYCLES = 88
 def _is_realigned(operand: Matrix) -> bool:
     """cp.async takes pieces of 8 bytes for less than it costs to move them."""
     return operand.longest_run(4) < 4
+
+
+def _ends_inside_a_piece(operand: Matrix, batch: tuple[int, ...]) -> bool:
+    last = operand.block(
+        range(operand.rows - 1, operand.rows),
+        range(operand.columns - 1, operand.columns),
+        [size - 1 for size in batch],
+    )
+    return (last.offset_bytes + operand.item_bytes) % TMA_ALIGNMENT > 0
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,15 @@ class RealigningPlan(mma.MmaPlan):
         """Rounded, so that each stage starts where the swizzle does."""
         return tuple(round_up(rows * TMA_ALIGNMENT, _SWIZZLE_BYTES) for rows, _ in self.realigned)
 
+    @cached_property
+    def peeled_depth(self) -> int:
+        """No copied piece then reaches past a buffer, which compute-sanitizer would report even
+        though cp.async reads only a part of it.
+        """
+        problem = self.problem
+        operands = filter(_is_realigned, (problem.a, problem.b))
+        return _PIECE * any(_ends_inside_a_piece(x, problem.batch) for x in operands)
+
     @property
     def pieces(self) -> int:
         """That a thread realigns in a stage."""
@@ -73,7 +91,7 @@ class RealigningPlan(mma.MmaPlan):
         return super().registers + round_up(_REGISTERS * self.pieces, 8)
 
     def demand(self, rates: Rates) -> Demand:
-        asked, steps = super().demand(rates), ceil_div(self.problem.depth, self.tile.k)
+        asked, steps = super().demand(rates), self.steps
         each_warp = steps * self.pieces * _REALIGNING_CYCLES
         busy = asked.busy_cycles + each_warp * self.threads / 128
         alone = max(busy, asked.latency_cycles + each_warp * rates.mma.lone_slowdown)

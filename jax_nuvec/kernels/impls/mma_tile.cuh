@@ -2,6 +2,7 @@
 #pragma once
 #include "epilogue/store.cuh"
 #include "loader/async_copy.cuh"
+#include "loader/peeled_k.cuh"
 #include "loader/realigning_copy.cuh"
 #include "mainloop/mma_warp.cuh"
 
@@ -58,14 +59,17 @@ inline Range staged_range(const Range& k) {
 }
 
 inline void accumulate(MainLoop& loop, const Arguments& args, const Tile& tile, u32 memory) {
-  const Range k = staged_range(args.shape.k_range(tile.batch));
-  Loader loader(args, {args.shape, tile}, k, memory);
+  const Window window(args.shape, tile);
+  Range k = staged_range(args.shape.k_range(tile.batch));
+  const PeeledK<PEELED_DEPTH> peeled(args, window, k);
+  Loader loader(args, window, k, memory);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) loader.start<1>(0), loader.finish();
   // A stage's loads are spread over the phases, unless they must all start at once to arrive in
   // time.
   constexpr int LOAD_PARTS = STAGES > 2 ? MainLoop::LOAD_PHASES : 1;
   loader.start<LOAD_PARTS>(0);
+  peeled.add_to(loop);
   async_copy::wait<STAGES - 2>();
   loader.settle(memory);
   __syncthreads();

@@ -130,7 +130,8 @@ void copy_start(u32 to, u64 from, u32 bytes, u32 present_bytes) {
   const Copy copy = {in_own_block(to, bytes, bytes), reinterpret_cast<char*>(from), bytes,
                      present_bytes};
   if (present_bytes > bytes) fail("cp.async reads %u bytes for %u", present_bytes, bytes);
-  if (present_bytes) check_global(copy.from, present_bytes, bytes, Access::read);
+  // As compute-sanitizer does, though the GPU reads only what is present.
+  if (present_bytes) check_global(copy.from, bytes, bytes, Access::read);
   memset(copy.to, kPoison, bytes);
   copies[thread_in_cluster()].start() = copy;
 }
