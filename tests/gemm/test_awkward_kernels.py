@@ -88,7 +88,19 @@ CASES = {
     ),
     "shallow, repacked": (
         make_problem("bf16", 401, 150, 22, "tn", c="row"),
-        (SHALLOW, "native", (384, 96, 32), {}),
+        (SHALLOW, "native", (384, 96, 32), {"alignment": 16}),
+    ),
+    "shallow, both operands transposed in the stage": (
+        make_problem("bf16", 401, 150, 54, "tn", c="row"),
+        (SHALLOW, "native", (256, 96, 64), {"alignment": 1}),
+    ),
+    "shallow, by elements along an odd K": (
+        make_problem("f16", 277, 131, 37, "nt", batch=(2,), c="full"),
+        (SHALLOW, "native", (256, 64, 64), {"alignment": 1}),
+    ),
+    "shallow, by runs of two": (
+        make_problem("f16", 150, 70, 78, "nt", c="column"),
+        (SHALLOW, "native", (128, 32, 96), {"alignment": 1}),
     ),
     "shallow, f32 results": (
         make_problem("bf16", 150, 77, 40, c="full", result="f32"),
@@ -213,7 +225,8 @@ def test_the_last_piece_of_a_batch_in_parts_of_k(device, rng):
 def test_a_slab_may_start_anywhere_in_a_sector(device, rng):
     problem = make_problem("f16", 37, 45, 22, batch=(6,))
     limit = Constraints(max_workspace_bytes=12_000)
-    plan = next(x for x in candidates(problem, device, limit) if x.choice.kernel == SHALLOW)
+    plans = candidates(problem, device, limit)
+    plan = next(x for x in plans if x.choice.kernel == SHALLOW and x.passes_before)
     assert plan.first_slab.batch[0] % 2
     assert_plan_is_right(problem, plan, device, rng)
 

@@ -9,13 +9,14 @@ from functools import cached_property
 from jax_nuvec.gemm.arguments import operands, result_tiles
 from jax_nuvec.gemm.demand import Demand, Reading
 from jax_nuvec.gemm.epilogue_source import epilogue
-from jax_nuvec.gemm.matrix import SECTOR_BYTES, TMA_ALIGNMENT, ceil_div, round_up
+from jax_nuvec.gemm.matrix import SECTOR_BYTES, TMA_ALIGNMENT, Matrix, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.methods.plain import NATIVE
 from jax_nuvec.gemm.passes.repack import repacked
 from jax_nuvec.gemm.plan import Backend, Choice, KernelPlan
 from jax_nuvec.gemm.problem import Problem
 from jax_nuvec.gemm.tiling import LARGEST_NARROW_INDEX, WARP_TILE_M, Schedule, Tile, useful_sizes
+from jax_nuvec.gemm.workspace import Workspace
 from jax_nuvec.runtime.device import Device
 from jax_nuvec.runtime.program import Launch
 from jax_nuvec.runtime.rates import Rates
@@ -31,11 +32,15 @@ _USUAL_WIDTH, _WIDEST_ROW = 128, 256
 _MOST_WARP_TILES = 3
 # For addresses and B. With more blocks than this, the compiler would spill them.
 _OTHER_REGISTERS, _MOST_RESIDENT = 52, 2
+# Beside the elements that wait to be staged.
+_STAGING_REGISTERS, _MOST_REGISTERS = 32, 248
 _CHUNK_BYTES = 64
 # An SM's cycles, counted from the instructions: for an mma.sync, a fragment of B, and a chunk.
 _MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.5, 2, 16
 # For a value of K in a warp tile, for its rows' two ends, and for a warp's load of a whole input.
 _LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 0.5, 60, 8
+# For a warp's load that passes through registers, and for a cp.async of less than a piece.
+_ELEMENT_CYCLES, _RUN_CYCLES = 1.5, 2
 _LONE_SLOWDOWN = 1.6
 # Memory is not kept busy as the grid starts and ends, for this share of a tile's time.
 _RAMP_SHARE = 0.6
@@ -61,8 +66,38 @@ def _covered_columns(problem: Problem) -> int:
     return problem.n + _overhang(problem) - 1
 
 
+def _run(operand: Matrix) -> int:
+    """The neighbours along K that one load can take."""
+    return operand.longest_run(_PIECE) if operand.is_row_major else 1
+
+
 @dataclass(frozen=True)
 class ShallowPlan(KernelPlan):
+    @cached_property
+    def runs(self) -> tuple[int, ...]:
+        """Of A and of B. A copy's rows are padded with zeros to whole pieces."""
+        sides = (self.problem.a, self.workspace.a), (self.problem.b, self.workspace.b)
+        return tuple(_run(given) if given == used else _PIECE for given, used in sides)
+
+    @property
+    def stages_a(self) -> bool:
+        return self.runs[0] < _PIECE
+
+    @property
+    def warps(self) -> int:
+        """More of them share a staged A."""
+        return _period(self.problem) if self.stages_a else _WARPS
+
+    @property
+    def _staged_rows(self) -> tuple[int, int]:
+        return self.tile.m * self.stages_a, self.tile.n + _overhang(self.problem)
+
+    def _loads(self, *runs: int) -> int:
+        """By each thread, to stage the operands that have such runs."""
+        sides = zip(self._staged_rows, self.runs, strict=True)
+        threads = 32 * self.warps
+        return sum(ceil_div(x * self.tile.k, run * threads) for x, run in sides if run in runs)
+
     @property
     def warp_tiles(self) -> int:
         """That a warp multiplies by each fragment of B."""
@@ -75,7 +110,7 @@ class ShallowPlan(KernelPlan):
 
     @property
     def shared_bytes(self) -> int:
-        return (self.tile.n + _overhang(self.problem)) * self.tile.k * self.problem.b.item_bytes
+        return sum(self._staged_rows) * self.tile.k * self.problem.b.item_bytes
 
     @cached_property
     def resident(self) -> int:
@@ -83,7 +118,8 @@ class ShallowPlan(KernelPlan):
         for_each_tile = self.tile.k // 4 + 6 * len(problem.outputs) + 12 * len(problem.inputs)
         registers = self.warp_tiles * for_each_tile + _OTHER_REGISTERS
         registers += 16 * (len(problem.inputs) + problem.has_heavy_epilogue)
-        by_registers = 65536 // (32 * _WARPS * round_up(registers, 8))
+        registers = round_up(max(registers, self._loads(1) + _STAGING_REGISTERS), 8)
+        by_registers = 65536 // (32 * self.warps * registers) * (registers <= _MOST_REGISTERS)
         return min(by_registers, self.device.blocks_that_fit(self.shared_bytes), _MOST_RESIDENT)
 
     def _stripe_cycles(self, rates: Rates) -> float:
@@ -105,13 +141,14 @@ class ShallowPlan(KernelPlan):
         (m, n, k), problem, period = self.tile, self.problem, _period(self.problem)
         busy = period * self._stripe_cycles(rates)
         busy += self.shared_bytes / rates.gpu.sm_bytes_per_cycle
+        busy += self.warps * (self._loads(1) * _ELEMENT_CYCLES + self._loads(2, 4) * _RUN_CYCLES)
         step_bytes = k * problem.a.item_bytes
         return Demand(
             start_us=rates.mma.start_us + _RAMP_SHARE * busy / rates.gpu.cycles_per_us,
             tiles=self.schedule.total,
             resident=self.resident,
             busy_cycles=busy,
-            latency_cycles=busy * _LONE_SLOWDOWN + period // _WARPS * rates.gpu.load_latency,
+            latency_cycles=busy * _LONE_SLOWDOWN + period // self.warps * rates.gpu.load_latency,
             depth=problem.k * rates.outer.l2_share,
             written=(1, problem.n),
             readings=(
@@ -133,10 +170,9 @@ def _build(choice: Choice, problem: Problem, device: Device) -> ShallowPlan | No
     sizes = _heights(problem), _WIDTHS, (round_up(problem.k, _PANEL),)
     if not (_serves(problem) and choice.tile.is_among(sizes)):
         return None
-    workspace = repacked(problem, TMA_ALIGNMENT, b_k_major=True, a_k_major=True)
-    # Only a copy's rows are padded with zeros to whole pieces.
-    if problem.k % _PIECE and (workspace.a == problem.a or workspace.b == problem.b):
-        return None
+    workspace = Workspace(problem.a, problem.b)
+    if choice.alignment > 1:
+        workspace = repacked(problem, TMA_ALIGNMENT, b_k_major=True, a_k_major=True)
     plan = ShallowPlan(choice, problem, workspace, device)
     is_small = max(problem.m, problem.n, plan.schedule.total) <= LARGEST_NARROW_INDEX
     return plan if is_small and plan.resident > 0 else None
@@ -149,9 +185,17 @@ def _choices(
         return
     columns = _covered_columns(problem)
     counts = ceil_div(columns, _USUAL_WIDTH), *[1] * (columns <= _WIDEST_ROW)
-    widths = {round_up(ceil_div(columns, count), _WIDTHS.step) for count in counts}
-    for m, n in itertools.product(useful_sizes(_heights(problem), problem.m), sorted(widths)):
-        yield Choice(NAME, method, Tile(m, n, round_up(problem.k, _PANEL)), alignment=TMA_ALIGNMENT)
+    alignments = TMA_ALIGNMENT, *[1] * (min(_run(problem.a), _run(problem.b)) < _PIECE)
+    for m in useful_sizes(_heights(problem), problem.m):
+        down = ceil_div(problem.m, m) * problem.matrices
+        # A small product's widths give each SM one block, or as many as it holds.
+        filling = (blocks * device.multiprocessors // down for blocks in (1, _MOST_RESIDENT))
+        widths = {round_up(ceil_div(columns, x), _WIDTHS.step) for x in (*counts, *filling) if x}
+        for n, alignment in itertools.product(sorted(widths), alignments):
+            if n <= _WIDEST_ROW:
+                yield Choice(
+                    NAME, method, Tile(m, n, round_up(problem.k, _PANEL)), alignment=alignment
+                )
 
 
 def _launch(plan: ShallowPlan) -> Launch:
@@ -159,9 +203,15 @@ def _launch(plan: ShallowPlan) -> Launch:
     settings: Settings = {
         "RESIDENT_BLOCKS": plan.resident,
         "PERIOD": _period(problem),
+        "STAGES_A": plan.stages_a,
+        "A_RUN": plan.runs[0],
+        "B_RUN": plan.runs[1],
         "EVICT_RESULT_FIRST": plan.evicts_result_first,
     }
-    grid, own = Grid(plan.schedule.total, 32 * _WARPS, plan.shared_bytes), Component({}, settings)
+    grid, own = (
+        Grid(plan.schedule.total, 32 * plan.warps, plan.shared_bytes),
+        Component({}, settings),
+    )
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     components = operands(plan.workspace.a, plan.workspace.b), tiles, epilogue(problem), own
     return make_launch("impls/shallow_gemm.cu", plan.name, plan.device, grid, *components)

@@ -2,41 +2,34 @@
 // operand in place of the result, so the accumulators go straight to memory as whole sectors.
 //
 // Rows that are PERIOD apart start equally far into a sector. A warp keeps such rows of A in
-// registers, and goes along the staged B from as far to the left of the tile. Both operands are
-// K-major, and their rows are whole pieces of 16 bytes.
+// registers, and goes along the staged B from as far to the left of the tile. It loads them
+// itself if they are K-major, in whole pieces of 16 bytes. Otherwise the block STAGES_A.
 #include "epilogue/epilogue.cuh"
 #include "generated/arguments.cuh"
+#include "loader/whole_k.cuh"
 
 // A lane stores RUN neighbouring results at a time, and the four lanes of a row a CHUNK.
 constexpr int RUN = 16 / sizeof(Result), CHUNK = 4 * RUN, SECTOR = 2 * RUN;
 constexpr int WARP_TILES = TILE_M / PERIOD / 16, COLUMNS = SECTOR + TILE_N;
 
 // The order of K is free, so a lane takes one piece of each panel, for two mma.sync.
-constexpr int PIECE = 8, PANEL = 4 * PIECE, PANELS = TILE_K / PANEL;
 using Piece = Vector<f32, 4>;
+using StagedB = WholeK<COLUMNS, B_K_MAJOR, B_RUN>;
+using StagedA = WholeK<STAGES_A ? TILE_M : 1, A_K_MAJOR, A_RUN>;
 
-// Two neighbouring columns fill the banks.
-inline u32 staged_offset(u32 column, u32 piece) {
-  return (piece / 4 * COLUMNS + column) * 4 * sizeof(Piece) + piece % 4 * sizeof(Piece);
+// B from SECTOR columns to the left of the tile, and then any A. All their loads overlap.
+inline void stage_operands(const Arguments& args, const Tile& tile, u32 stage) {
+  const Shape& shape = args.shape;
+  const StagedB b(args.b, tile.batch, tile.column - SECTOR, shape.n, shape.k, stage);
+  if constexpr (STAGES_A)
+    StagedA(args.a, tile.batch, tile.row, shape.m, shape.k, stage + StagedB::BYTES).finish();
+  b.finish();
+  async_copy::commit();
 }
 
-// From SECTOR columns to the left of the tile, with zeros past the edges.
-inline void stage_b(const Arguments& args, const Tile& tile, u32 stage) {
-  const ElementB* const origin = args.b.origin(tile.batch);
-  const u32 lane = threadIdx.x % 4;
-#pragma unroll 1
-  for (u32 place = threadIdx.x / 4; place < COLUMNS; place += THREADS / 4) {
-    const Index column = tile.column + place - SECTOR;
-    const bool exists = column < Index(args.shape.n);
-    const ElementB* const row = origin + (exists ? column : 0) * args.b.row_stride;
-#pragma unroll
-    for (u32 panel = 0; panel < PANELS; ++panel) {
-      const u32 piece = 4 * panel + lane;
-      async_copy::start<16>(stage + staged_offset(place, piece), row + piece * PIECE,
-                            exists & piece * PIECE < u32(args.shape.k));
-    }
-  }
-  async_copy::commit();
+inline void wait_for_stage() {
+  async_copy::wait<0>();
+  __syncthreads();
 }
 
 // Stores the elements from FIRST on that lie within the `columns`, in the fewest aligned parts.
@@ -58,7 +51,7 @@ class Stripe {
   static constexpr int OWN_ROWS = 2 * WARP_TILES;
 
  public:
-  Stripe(const Arguments& args, const Window& window, u32 top)
+  Stripe(const Arguments& args, const Window& window, u32 top, u32 stage)
       : args_(args), window_(window), top_(top) {
     const ElementA* const corner = args.a.address(window.batch, window.rows.first, 0);
 #pragma unroll
@@ -68,7 +61,9 @@ class Stripe {
       // A plain copy would leave the words where they were loaded, to be moved for each mma.sync.
       const u32 mask = k < u32(args.shape.k) ? ~0u : 0;
       const auto piece =
-          *reinterpret_cast<const Bits<16>*>(corner + row * args.a.row_stride + (k & mask));
+          STAGES_A
+              ? shared::at<Bits<16>>(stage + StagedB::BYTES + StagedA::offset(row, k))
+              : *reinterpret_cast<const Bits<16>*>(corner + row * args.a.row_stride + (k & mask));
 #pragma unroll
       for (int word = 0; word < 4; ++word)
         of_a_[i / PANELS / 2][i % PANELS * 2 + word / 2][word % 2 * 2 + i / PANELS % 2] =
@@ -82,12 +77,13 @@ class Stripe {
     const u32 shift = u64(start) / sizeof(Result) % SECTOR, lane = lane_index();
     i64 next = start - result.data + lane / 4 * PERIOD * result.row_stride + lane % 4 * RUN - shift;
     // This order of B's columns leaves a lane with neighbouring results.
-    u32 from = stage + staged_offset(SECTOR - shift + lane / 8 * RUN + lane / 4 % 2, lane % 4);
+    u32 from =
+        stage + StagedB::offset(SECTOR - shift + lane / 8 * RUN + lane / 4 % 2, lane % 4 * PIECE);
     // In the window. It is negative if the chunk starts before the row.
     int left = int(column - window_.columns.first) - int(shift);
     const int end = min(left + TILE_N, int(window_.columns.inside));
 #pragma unroll 1
-    for (; left < end; left += CHUNK, next += CHUNK, from += staged_offset(CHUNK, 0))
+    for (; left < end; left += CHUNK, next += CHUNK, from += StagedB::offset(CHUNK, 0))
       write_chunk(left, next, from);
   }
 
@@ -100,7 +96,7 @@ class Stripe {
 #pragma unroll
     for (int pair = 0; pair < RUN / 2; ++pair) {
       f32 acc[WARP_TILES][4] = {};
-      multiply(acc, from + staged_offset(2 * pair, 0));
+      multiply(acc, from + StagedB::offset(2 * pair, 0));
 #pragma unroll
       for (int i = 0; i < OWN_ROWS; ++i)
         for_each_output([&](auto output) {
@@ -138,7 +134,7 @@ class Stripe {
   void multiply(f32 (&acc)[WARP_TILES][4], u32 from) const {
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
-      const Piece of_b = shared::at<Piece>(from + staged_offset(0, 4 * panel));
+      const Piece of_b = shared::at<Piece>(from + StagedB::offset(0, panel * PANEL));
 #pragma unroll
       for (int i = 0; i < 2 * WARP_TILES; ++i) {
         const int tile = i % WARP_TILES, half = i / WARP_TILES;
@@ -160,14 +156,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Window window(args.shape,
                       {tile.row, tile.column - min(tile.column, Index(SECTOR)), tile.batch});
   const GridDependency dependency;
-  stage_b(args, tile, shared_address(memory));
+  const u32 stage = shared_address(memory);
+  stage_operands(args, tile, stage);
+  if constexpr (STAGES_A) wait_for_stage();
 #pragma unroll 1
   for (u32 first = 0; first < PERIOD; first += THREADS / WARP) {
-    const Stripe stripe(args, window, first + warp_index());
-    if (first == 0) {
-      async_copy::wait<0>();
-      __syncthreads();
-    }
-    stripe.write(tile.column, shared_address(memory));
+    const Stripe stripe(args, window, first + warp_index(), stage);
+    if (!STAGES_A && first == 0) wait_for_stage();
+    stripe.write(tile.column, stage);
   }
 }
