@@ -35,6 +35,10 @@ class Context(NamedTuple):
     """Those that it copies for our kernel."""
     xla_dtype: str = "f32"
     """To which it converts operands of two dtypes."""
+    has_fixed_layouts: bool = False
+    """Whether its arrays are the program's arguments and results. XLA lays out any others to suit
+    its fusions, and our call would pin them, which can cost it a pass over attention's scores.
+    """
 
 
 def _is_by_a_vector(problem: Problem) -> bool:
@@ -96,9 +100,10 @@ def _xla_passes(problem: Problem, context: Context) -> list[int]:
     matrices = problem.a, problem.b, problem.result
     # On batches of thin or unaligned matrices, XLA's product is often well ahead of ours.
     is_level = min(problem.m, problem.n, problem.k) >= WARPGROUP_ROWS
-    for x in matrices if is_level and min(x.alignment for x in matrices) >= TMA_ALIGNMENT else ():
+    is_level &= min(x.alignment for x in matrices) >= TMA_ALIGNMENT
+    for x in matrices if is_level and context.has_fixed_layouts else ():
         if all(x.batch_strides) and not _has_one_batch_stride(x, problem.batch):
-            # Half of a copy, since it may be part of a neighbour's element-wise pass.
+            # Half of a copy, since XLA's own kernels may read it where it lies.
             passes.append(problem.bytes_of(x))
     return passes
 

@@ -124,6 +124,12 @@ def _path_back(atom: Any, around: Sequence[Level]) -> Iterator[tuple[Any, Sequen
             return
 
 
+def stands_alone(around: Sequence[Level]) -> bool:
+    """Whether nothing in the program reads an array, except this equation and views."""
+    others = (eqn for level in around for eqn in level.jaxpr.eqns if eqn is not level.eqn)
+    return all(eqn.primitive.name in _VIEWS for eqn in others if eqn.invars)
+
+
 def is_in_loop(around: Sequence[Level]) -> bool:
     return any(level.eqn.primitive.name == "while" for level in around[1:])
 

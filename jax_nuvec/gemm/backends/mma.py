@@ -270,13 +270,13 @@ def _choices(
             yield Choice(NAME, method, shape, alignment=TMA_ALIGNMENT)
 
 
-def _launch(plan: MmaPlan) -> Launch:
+def launch(plan: MmaPlan, file: str = "impls/mma_gemm.cu") -> Launch:
     problem = plan.problem
     tiles = result_tiles(problem, plan.tile, plan.schedule)
     components = operands(plan.workspace.a, plan.workspace.b), tiles, epilogue(problem)
     own = plan.workspace.main_loop, _tile_component(plan)
     grid = Grid(plan.schedule.total, plan.threads, plan.shared_bytes)
-    return make_launch("impls/mma_gemm.cu", plan.name, plan.device, grid, *components, *own)
+    return make_launch(file, plan.name, plan.device, grid, *components, *own)
 
 
 BACKEND = Backend(
@@ -285,7 +285,7 @@ BACKEND = Backend(
     choices=_choices,
     build=build,
     demand=MmaPlan.demand,
-    launch=_launch,
+    launch=launch,
     tile_sizes=lambda method: _loop_of(method).tile_sizes,
     invariant_depths=range(sys.maxsize),
     takes_groups=True,

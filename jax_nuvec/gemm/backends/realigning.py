@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from jax_nuvec.gemm.backends import mma
 from jax_nuvec.gemm.demand import Demand
@@ -23,6 +23,8 @@ _SWIZZLE_BYTES = 1024
 _REGISTERS, _MOST_REGISTERS = 2, 254
 # Of a warp, for each piece of a lane.
 _REALIGNING_CYCLES = 88
+# Of a warp, for a tile.
+_SETUP_CYCLES = 100
 
 
 def _is_realigned(operand: Matrix) -> bool:
@@ -74,12 +76,13 @@ class RealigningPlan(mma.MmaPlan):
 
     @cached_property
     def peeled_depth(self) -> int:
-        """No copied piece then reaches past a buffer, which compute-sanitizer would report even
-        though cp.async reads only a part of it.
+        """Peeling may save a step. It also keeps the last piece from reaching past its buffer,
+        which compute-sanitizer would report though cp.async reads only a part of it.
         """
         problem = self.problem
         operands = filter(_is_realigned, (problem.a, problem.b))
-        return _PIECE * any(_ends_inside_a_piece(x, problem.batch) for x in operands)
+        overhangs = any(_ends_inside_a_piece(x, problem.batch) for x in operands)
+        return _PIECE * (overhangs or 0 < problem.depth % self.tile.k <= _PIECE)
 
     @property
     def pieces(self) -> int:
@@ -92,7 +95,7 @@ class RealigningPlan(mma.MmaPlan):
 
     def demand(self, rates: Rates) -> Demand:
         asked, steps = super().demand(rates), self.steps
-        each_warp = steps * self.pieces * _REALIGNING_CYCLES
+        each_warp = steps * self.pieces * _REALIGNING_CYCLES + _SETUP_CYCLES
         busy = asked.busy_cycles + each_warp * self.threads / 128
         alone = max(busy, asked.latency_cycles + each_warp * rates.mma.lone_slowdown)
         # Only another block can hide the wait for a tile's first stage.
@@ -125,6 +128,7 @@ BACKEND = replace(
     choices=_choices,
     build=_build,
     demand=RealigningPlan.demand,
+    launch=partial(mma.launch, file="impls/realigning_gemm.cu"),
     tile_sizes=None,
     invariant_depths=range(0),
     takes_groups=False,

@@ -41,7 +41,9 @@ _MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.5, 2, 16
 _LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 0.5, 60, 8
 # For a warp's load that passes through registers, and for a cp.async of less than a piece.
 _ELEMENT_CYCLES, _RUN_CYCLES = 1.5, 2
+_SETUP_CYCLES = 30  # of a warp
 _LONE_SLOWDOWN = 1.6
+_START_US, _LOAD_LATENCY = 1.41, 1430
 # Memory is not kept busy as the grid starts and ends, for this share of a tile's time.
 _RAMP_SHARE = 0.6
 
@@ -141,14 +143,15 @@ class ShallowPlan(KernelPlan):
         (m, n, k), problem, period = self.tile, self.problem, _period(self.problem)
         busy = period * self._stripe_cycles(rates)
         busy += self.shared_bytes / rates.gpu.sm_bytes_per_cycle
-        busy += self.warps * (self._loads(1) * _ELEMENT_CYCLES + self._loads(2, 4) * _RUN_CYCLES)
+        staging = self._loads(1) * _ELEMENT_CYCLES + self._loads(2, 4) * _RUN_CYCLES
+        busy += self.warps * (_SETUP_CYCLES + staging)
         step_bytes = k * problem.a.item_bytes
         return Demand(
-            start_us=rates.mma.start_us + _RAMP_SHARE * busy / rates.gpu.cycles_per_us,
+            start_us=_START_US + _RAMP_SHARE * busy / rates.gpu.cycles_per_us,
             tiles=self.schedule.total,
             resident=self.resident,
             busy_cycles=busy,
-            latency_cycles=busy * _LONE_SLOWDOWN + period // self.warps * rates.gpu.load_latency,
+            latency_cycles=busy * _LONE_SLOWDOWN + period // self.warps * _LOAD_LATENCY,
             depth=problem.k * rates.outer.l2_share,
             written=(1, problem.n),
             readings=(

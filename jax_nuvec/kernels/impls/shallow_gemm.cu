@@ -6,6 +6,7 @@
 // itself if they are K-major, in whole pieces of 16 bytes. Otherwise the block STAGES_A.
 #include "epilogue/epilogue.cuh"
 #include "generated/arguments.cuh"
+#include "generated/sizes.cuh"
 #include "loader/whole_k.cuh"
 
 // A lane stores RUN neighbouring results at a time, and the four lanes of a row a CHUNK.
@@ -150,8 +151,9 @@ class Stripe {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    KERNEL_NAME(const __grid_constant__ Arguments args) {
+    KERNEL_NAME(const __grid_constant__ Arguments given) {
   extern __shared__ __align__(128) char memory[];
+  const Arguments args = with_constant_sizes(given);
   const Tile tile = args.schedule.tile_by_rows<TILE_M, TILE_N>(args.shape, blockIdx.x);
   const Window window(args.shape,
                       {tile.row, tile.column - min(tile.column, Index(SECTOR)), tile.batch});

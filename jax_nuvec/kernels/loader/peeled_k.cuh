@@ -22,7 +22,10 @@ class PeeledK {
 
   template <class Loop>
   void add_to(Loop& loop) const {
-    const auto word = [](const Pair& x) { return __uint_as_float(x.at[0] | x.at[1] << 16); };
+    // The compiler would move a shift up to its load, and wait there before the stages start.
+    const auto word = [](const Pair& x) {
+      return __uint_as_float(__byte_perm(x.at[0], x.at[1], 0x5410));
+    };
     Fragments fragments = {};
 #pragma unroll
     for (int i = 0; i < 2 * WARP_TILES; ++i) fragments.a[i / 2][i % 2] = word(of_a_[i]);

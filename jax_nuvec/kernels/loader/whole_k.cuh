@@ -11,7 +11,8 @@ template <int ROWS, bool K_MAJOR, int RUN>
 class WholeK {
   static constexpr bool ASYNCHRONOUS = K_MAJOR && RUN > 1;
   static constexpr int ACROSS = PANEL / RUN, DOWN = THREADS / ACROSS;
-  static constexpr int TURNS = ceil_div(K_MAJOR ? ROWS * ACROSS : ROWS * TILE_K / PIECE, THREADS);
+  static constexpr int SLOTS = K_MAJOR ? ROWS * ACROSS : ROWS * TILE_K / PIECE;
+  static constexpr int TURNS = ceil_div(SLOTS, THREADS);
   static constexpr int AT_A_TURN = K_MAJOR ? PANELS : PIECE;
 
  public:
@@ -33,7 +34,8 @@ class WholeK {
     for (int turn = 0; turn < TURNS; ++turn) {
       const u32 k = own_k(turn);
       const Index row = min(first + own_row(turn), count - 1);
-      if (!has_turn(turn)) continue;
+      // A branch around other loads would wait for the earlier ones.
+      if (ASYNCHRONOUS && !has_turn(turn)) continue;
       const u16* const from =
           origin + (K_MAJOR ? row * operand.row_stride + k : row + k * operand.column_stride);
 #pragma unroll
@@ -65,7 +67,7 @@ class WholeK {
         } else {
           Bits<16> piece;
 #pragma unroll
-          for (int i = 0; i < 4; ++i) piece.at[i] = own[2 * i] | own[2 * i + 1] << 16;
+          for (int i = 0; i < 4; ++i) piece.at[i] = __byte_perm(own[2 * i], own[2 * i + 1], 0x5410);
           shared::at<Bits<16>>(to) = piece;
         }
       }
@@ -81,7 +83,7 @@ class WholeK {
     return K_MAJOR ? threadIdx.x % ACROSS * RUN : (turn * THREADS + threadIdx.x) / ROWS * PIECE;
   }
   static bool has_turn(int turn) {
-    return turn < TURNS - 1 || (K_MAJOR ? own_row(turn) < ROWS : own_k(turn) < TILE_K);
+    return (turn + 1) * THREADS <= SLOTS || turn * THREADS + threadIdx.x < SLOTS;
   }
 
   const u32 stage_;

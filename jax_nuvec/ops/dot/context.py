@@ -21,7 +21,8 @@ def context_of(product: Product, folding: Folding) -> Context:
     for var, output in zip(eqn.outvars[::-1], product.outputs[::-1], strict=False):
         if not output.primitives and stacking.is_written_to_stack(var, levels):
             stacked.append(folding.result)
-    return Context([x.matrix for x in stacked if x.copy is None])
+    copied = [x.matrix for x in stacked if x.copy is None]
+    return Context(copied, has_fixed_layouts=surroundings.stands_alone(levels))
 
 
 def overwritten_input(

@@ -75,6 +75,17 @@ def test_xlas_transposes_count_where_the_products_are_level(subscripts, shape, i
     assert (record.reason is None) == is_taken
 
 
+@pytest.mark.usefixtures("allow_fall_back")
+@pytest.mark.parametrize("key_heads", [8, 32])
+def test_xla_keeps_attentions_level_products_and_the_layout_of_its_scores(key_heads):
+    def loss(q, k, v):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True).astype(f32).var()
+
+    q, k = (like(2, 2048, heads, 128, dtype=bf16) for heads in (32, key_heads))
+    records = nv.explain(nv.accelerate(jax.grad(loss, (0, 1, 2))))(q, k, k)
+    assert [record.kernel for record in records] == ["xla"] * 6
+
+
 def accumulate(total, x, g):
     return total + (x.T @ g).astype(f32)
 
