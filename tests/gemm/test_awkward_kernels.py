@@ -102,6 +102,10 @@ CASES = {
         make_problem("f16", 150, 70, 78, "nt", c="column"),
         (SHALLOW, "native", (128, 32, 96), {"alignment": 1}),
     ),
+    "shallow, aligned results": (
+        make_problem("bf16", 150, 72, 100, batch=(2,), shared="b", c="row"),
+        (SHALLOW, "native", (128, 96, 128), {"alignment": 1}),
+    ),
     "shallow, f32 results": (
         make_problem("bf16", 150, 77, 40, c="full", result="f32"),
         (SHALLOW, "native", (128, 64, 64), {}),
@@ -222,6 +226,15 @@ def test_the_last_piece_of_a_batch_in_parts_of_k(device, rng):
 
 
 @runs_kernels
+@pytest.mark.parametrize("k", [32, 33, 40, 41, 65])
+def test_the_end_of_k_is_peeled_where_that_saves_a_step(device, rng, k):
+    problem = make_problem("f16", 67, 24, k, "tn", batch=(8,))
+    plan = plan_for(problem, device, REALIGNING, "native", (64, 32, 32))
+    assert plan.kernel.steps == (1 if k <= 40 else 2)
+    assert_plan_is_right(problem, plan, device, rng)
+
+
+@runs_kernels
 def test_a_slab_may_start_anywhere_in_a_sector(device, rng):
     problem = make_problem("f16", 37, 45, 22, batch=(6,))
     limit = Constraints(max_workspace_bytes=12_000)
@@ -280,6 +293,12 @@ def test_unaligned_rows_cross_memory_once(problem, kernel):
     plan = choose_plan(problem, TARGETS["sm_90"])
     assert plan.choice.kernel == kernel
     assert plan.kernel.workspace.size < problem.bytes_of(problem.result) / 100
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_small_shallow_product_is_one_launch(layout):
+    plan = choose_plan(make_problem("f16", 1203, 2310, 44, layout), TARGETS["sm_90"])
+    assert (plan.choice.kernel, plan.passes_before) == (SHALLOW, ())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -86,7 +86,8 @@ KINDS = {
     *("quantized_layer on dequantize", "fp8_fused_step on wgmma", "fp8_expert_layer on wgmma"),
     *(f"{verb} 2 of its results" for verb in ("measures", "quantises")),
     *(f"wgmma_{x} {y}" for x in ("stacked", "narrow") for y in ("native", "3xtf32")),
-    *("mma_realigning native", "shallow native"),
+    *("mma_realigning native", "shallow native", "a peeled K", "a peeled K in parts"),
+    *(f"shallow stages {x} {y}" for x in "AB" for y in ("transposed", "by elements", "by runs")),
     *(
         "stream-K after whole tiles",
         "nuvec_decompose in clusters",
@@ -168,6 +169,13 @@ def kinds_of(seed, monkeypatch):
             yield "staged words"
         if plan.choice.kernel == "wgmma" and plan.choice.tile.n % 16:
             yield "a fine width"
+        if getattr(plan.kernel, "peeled_depth", 0):
+            yield "a peeled K" + " in parts" * (plan.splits > 1)
+        for side, operand, run in zip(
+            "AB", operands, getattr(plan.kernel, "runs", ()), strict=False
+        ):
+            way = {1: "by elements", 8: "by pieces"}.get(run, "by runs")
+            yield f"shallow stages {side} {way if operand.is_row_major else 'transposed'}"
         if plan.problem.is_ragged_in_k and plan.splits > 1:
             yield "ragged K in parts"
         if plan.choice.stream_k and plan.kernel.add_tail.tail.whole_tiles:

@@ -184,6 +184,8 @@ def test_small_and_thin_products(target, problem):
         ("sm_90", make_problem("bf16", 197, 64, 197, batch=(768,)), "mma_realigning"),
         ("sm_90", make_problem("bf16", 197, 64, 197, batch=(769,)), "mma_realigning"),
         ("sm_90", make_problem("f16", 577, 577, 64, "nt", batch=(256,)), "shallow"),
+        ("sm_90", make_problem("f16", 399, 5642, 84, "tt"), "shallow"),
+        ("sm_80", make_problem("bf16", 7001, 333, 27), "shallow"),
         ("sm_86", make_problem("f16", 14395, 13490, 22, "tn"), "shallow"),
     ],
 )

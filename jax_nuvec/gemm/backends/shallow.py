@@ -1,4 +1,4 @@
-"""The kernel for a short K and unaligned results, by mma.sync. A block's tile holds all of K."""
+"""The kernel for a short K and unaligned rows, by mma.sync. A block's tile holds all of K."""
 
 import itertools
 import math
@@ -163,10 +163,10 @@ class ShallowPlan(KernelPlan):
 
 def _serves(problem: Problem) -> bool:
     result = problem.result
-    is_unaligned = result.is_row_major and result.alignment < TMA_ALIGNMENT
+    is_unaligned = min(x.alignment for x in (problem.a, problem.b, result)) < TMA_ALIGNMENT
     are_alike = all(replace(x, buffer=result.buffer) == result for x in problem.results)
     is_plain = are_alike and not (problem.part_depth or problem.reductions)
-    return is_unaligned and is_plain and problem.k <= _DEEPEST
+    return is_unaligned and is_plain and result.is_row_major and problem.k <= _DEEPEST
 
 
 def _build(choice: Choice, problem: Problem, device: Device) -> ShallowPlan | None:

@@ -1,9 +1,9 @@
-// The GEMM for a short K and a result whose rows are unaligned, which mostly writes. It shifts an
-// operand in place of the result, so the accumulators go straight to memory as whole sectors.
+// The GEMM for a short K and unaligned rows, which mostly writes. It shifts an operand in place of
+// the result, so the accumulators go straight to memory as whole sectors.
 //
 // Rows that are PERIOD apart start equally far into a sector. A warp keeps such rows of A in
-// registers, and goes along the staged B from as far to the left of the tile. It loads them
-// itself if they are K-major, in whole pieces of 16 bytes. Otherwise the block STAGES_A.
+// registers, and goes along the staged B from as far to the left of the tile. It loads A's rows
+// itself if they are K-major, in whole pieces of 16 bytes. Otherwise the block STAGES_A too.
 #include "epilogue/epilogue.cuh"
 #include "generated/arguments.cuh"
 #include "generated/sizes.cuh"

@@ -370,7 +370,7 @@ def _serves_a_fine_width(plan: WgmmaPlan) -> bool:
     # Each stage must start where the swizzle does.
     is_by_panels = choice.tile.k * b.item_bytes % CACHE_LINE == 0
     is_alone = choice.cluster == 1 and not (choice.stream_k or choice.ping_pong)
-    is_plain = type(plan) is WgmmaPlan and may_fit_widths(problem, choice.method)
+    is_plain = choice.kernel == NAME and may_fit_widths(problem, choice.method)
     return is_by_rows and is_by_panels and is_alone and is_plain and problem.parts == 1
 
 
