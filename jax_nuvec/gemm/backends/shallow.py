@@ -40,12 +40,12 @@ _MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.5, 2, 16
 # For a value of K in a warp tile, for its rows' two ends, and for a warp's load of a whole input.
 _LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 0.5, 60, 8
 # For a warp's load that passes through registers, and for a cp.async of less than a piece.
-_ELEMENT_CYCLES, _RUN_CYCLES = 1.5, 2
-_SETUP_CYCLES = 30  # of a warp
-_LONE_SLOWDOWN = 1.6
-_START_US, _LOAD_LATENCY = 1.41, 1430
+_ELEMENT_CYCLES, _RUN_CYCLES = 1.0, 0.7
+_SETUP_CYCLES = 15  # of a warp
+_LONE_SLOWDOWN = 0.7
+_START_US, _LOAD_LATENCY = 1.8, 1430
 # Memory is not kept busy as the grid starts and ends, for this share of a tile's time.
-_RAMP_SHARE = 0.6
+_RAMP_SHARE = 0.4
 
 
 def _period(problem: Problem) -> int:
