@@ -127,7 +127,7 @@ class MmaPlan(KernelPlan):
     @cached_property
     def stages(self) -> int:
         """Fewer than the most where that lets an SM hold eight warps."""
-        if 2 in self.piece_bytes or self.problem.depth <= self.tile.k:
+        if 2 in self.piece_bytes or self.steps <= 1:
             return 2
         share = (self.device.shared_bytes + 1024) // max(1, min(2, 256 // self.threads)) - 1024
         return max(2, min(share // self.stage_bytes, _MOST_STAGES))
