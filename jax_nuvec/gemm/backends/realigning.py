@@ -22,9 +22,9 @@ _SWIZZLE_BYTES = 1024
 # For each piece that a thread realigns in a stage. At the hardware's limit of 255, it spills.
 _REGISTERS, _MOST_REGISTERS = 2, 254
 # Of a warp, for each piece of a lane.
-_REALIGNING_CYCLES = 110
+_REALIGNING_CYCLES = 86
 # Of a warp, for a tile.
-_SETUP_CYCLES = 100
+_SETUP_CYCLES = 600
 
 
 def _is_realigned(operand: Matrix) -> bool:

@@ -30,22 +30,23 @@ _WIDTHS = range(32, 641, 32)
 # Wider tiles measure slower, unless one takes whole rows.
 _USUAL_WIDTH, _WIDEST_ROW = 128, 256
 _MOST_WARP_TILES = 3
+# Up to this K, sharing fragments of B saves less than a taller tile's stores lose.
+_DEEPEST_FOR_ONE_WARP_TILE = 64
 # For addresses and B. With more blocks than this, the compiler would spill them.
 _OTHER_REGISTERS, _MOST_RESIDENT = 52, 2
 # Beside the elements that wait to be staged.
 _STAGING_REGISTERS, _MOST_REGISTERS = 32, 248
 _CHUNK_BYTES = 64
-# An SM's cycles, counted from the instructions: for an mma.sync, a fragment of B, and a chunk.
-_MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.5, 2, 16
+# An SM's cycles: for an mma.sync, a fragment of B, and a chunk.
+_MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.64, 0.79, 6.9
 # For a value of K in a warp tile, for its rows' two ends, and for a warp's load of a whole input.
-_LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 0.5, 60, 8
-# For a warp's load that passes through registers, and for a cp.async of less than a piece.
-_ELEMENT_CYCLES, _RUN_CYCLES = 1.0, 0.7
-_SETUP_CYCLES = 15  # of a warp
-_LONE_SLOWDOWN = 0.7
-_START_US, _LOAD_LATENCY = 1.8, 1430
-# Memory is not kept busy as the grid starts and ends, for this share of a tile's time.
-_RAMP_SHARE = 0.4
+_LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 1.05, 101, 8
+# For a warp's load that passes through registers, a cp.async of less than a piece, and a warp.
+_ELEMENT_CYCLES, _RUN_CYCLES, _SETUP_CYCLES = 1.19, 0.39, 6.8
+_START_US, _LOAD_LATENCY = 1.54, 1057
+# Of a tile's cycles: those that do not overlap the wait for its loads, and those for which memory
+# is not kept busy as the grid starts and ends.
+_EXPOSED_SHARE, _RAMP_SHARE = 0.66, 0.35
 
 
 def _period(problem: Problem) -> int:
@@ -151,7 +152,7 @@ class ShallowPlan(KernelPlan):
             tiles=self.schedule.total,
             resident=self.resident,
             busy_cycles=busy,
-            latency_cycles=busy * _LONE_SLOWDOWN + period // self.warps * _LOAD_LATENCY,
+            latency_cycles=busy * _EXPOSED_SHARE + period // self.warps * _LOAD_LATENCY,
             depth=problem.k * rates.outer.l2_share,
             written=(1, problem.n),
             readings=(
@@ -189,7 +190,8 @@ def _choices(
     columns = _covered_columns(problem)
     counts = ceil_div(columns, _USUAL_WIDTH), *[1] * (columns <= _WIDEST_ROW)
     alignments = TMA_ALIGNMENT, *[1] * (min(_run(problem.a), _run(problem.b)) < _PIECE)
-    for m in useful_sizes(_heights(problem), problem.m):
+    heights = useful_sizes(_heights(problem), problem.m)
+    for m in heights if problem.k > _DEEPEST_FOR_ONE_WARP_TILE else heights[:1]:
         down = ceil_div(problem.m, m) * problem.matrices
         # A small product's widths give each SM one block, or as many as it holds.
         filling = (blocks * device.multiprocessors // down for blocks in (1, _MOST_RESIDENT))
