@@ -43,7 +43,8 @@ _MMA_CYCLES, _FETCH_CYCLES, _STORE_CYCLES = 1.64, 0.79, 6.9
 _LOAD_CYCLES, _EDGE_CYCLES, _WHOLE_INPUT_CYCLES = 1.05, 101, 8
 # For a warp's load that passes through registers, a cp.async of less than a piece, and a warp.
 _ELEMENT_CYCLES, _RUN_CYCLES, _SETUP_CYCLES = 1.19, 0.39, 6.8
-_START_US, _LOAD_LATENCY = 1.54, 1057
+# As multiples of the mma kernel's start, and of the GPU's latency.
+_START_FACTOR, _LATENCY_FACTOR = 1.09, 0.74
 # Of a tile's cycles: those that do not overlap the wait for its loads, and those for which memory
 # is not kept busy as the grid starts and ends.
 _EXPOSED_SHARE, _RAMP_SHARE = 0.66, 0.35
@@ -146,13 +147,14 @@ class ShallowPlan(KernelPlan):
         busy += self.shared_bytes / rates.gpu.sm_bytes_per_cycle
         staging = self._loads(1) * _ELEMENT_CYCLES + self._loads(2, 4) * _RUN_CYCLES
         busy += self.warps * (_SETUP_CYCLES + staging)
-        step_bytes = k * problem.a.item_bytes
+        step_bytes, wait = k * problem.a.item_bytes, _LATENCY_FACTOR * rates.gpu.load_latency
+        ramp_us = _RAMP_SHARE * busy / rates.gpu.cycles_per_us
         return Demand(
-            start_us=_START_US + _RAMP_SHARE * busy / rates.gpu.cycles_per_us,
+            start_us=_START_FACTOR * rates.mma.start_us + ramp_us,
             tiles=self.schedule.total,
             resident=self.resident,
             busy_cycles=busy,
-            latency_cycles=busy * _EXPOSED_SHARE + period // self.warps * _LOAD_LATENCY,
+            latency_cycles=busy * _EXPOSED_SHARE + period // self.warps * wait,
             depth=problem.k * rates.outer.l2_share,
             written=(1, problem.n),
             readings=(
@@ -208,7 +210,6 @@ def _launch(plan: ShallowPlan) -> Launch:
     settings: Settings = {
         "RESIDENT_BLOCKS": plan.resident,
         "PERIOD": _period(problem),
-        "STAGES_A": plan.stages_a,
         "A_RUN": plan.runs[0],
         "B_RUN": plan.runs[1],
         "EVICT_RESULT_FIRST": plan.evicts_result_first,
