@@ -123,13 +123,16 @@ struct PipelineState {
 
   // Every thread of the cluster calls this once.
   void init() const {
-    if (threadIdx.x < STAGES) {
-      const PipelineState own = {stages, barriers, threadIdx.x};
-      own.full().init(1 + GATHERS_A * WARPGROUP + SCALE_LOADERS * WARP);
-      own.empty().init(ConsumerSchedule::WARPS_PER_TILE * CLUSTER);
-      own.ready().init(ASSISTANT_WARPS);
+    // With a lane for each stage, ptxas would loop over the lanes and fence every mbarrier.init.
+    const auto init_in_warp = [&](u32 warp, Barrier first, u32 arrivals) {
+      if (warp_index() != warp || !elect_one_lane()) return;
+#pragma unroll
+      for (u32 i = 0; i < STAGES; ++i) Barrier{first.address + i * 8}.init(arrivals);
       Barrier::publish_inits();
-    }
+    };
+    init_in_warp(0, full(), 1 + GATHERS_A * WARPGROUP + SCALE_LOADERS * WARP);
+    init_in_warp(1, empty(), ConsumerSchedule::WARPS_PER_TILE * CLUSTER);
+    init_in_warp(2, ready(), ASSISTANT_WARPS);
     cluster::sync<CLUSTER, /*SHARED_ONLY=*/true>();
   }
 };
