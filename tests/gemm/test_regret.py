@@ -12,7 +12,7 @@ from jax_nuvec.gemm.planner import ranked_plans
 
 TIMED = Path(__file__).parents[2] / "benchmarks/results/plans_h100.jsonl"
 # Lower these when the planner improves.
-MEAN_REGRET, WORST_REGRET, MEAN_LOG_ERROR = 1.0328, 1.6, 0.1156
+MEAN_REGRET, WORST_REGRET, MEAN_LOG_ERROR = 1.0328, 1.6, 0.1151
 
 
 @pytest.fixture(scope="module")

@@ -167,7 +167,9 @@ class MmaPlan(KernelPlan):
         waits = rates.gpu.load_latency / (self.stages - 1)
         lone_step = max(warp_step * rate.lone_slowdown, waits) + rate.step_latency
         if 2 in self.piece_bytes:
-            lone_step += rate.register_load_latency
+            loaded = zip(self._loads, self.piece_bytes, (problem.a, problem.b), strict=True)
+            along_k = sum(n for n, piece, x in loaded if piece == 2 and x.is_row_major)
+            lone_step += rate.register_load_latency + along_k * rate.k_major_load_latency
         prologue = loads * (self.stages - 1) + rate.setup_cycles
         shares = [
             {2: rate.register_l2_share, 16: 1}.get(x, rate.narrow_l2_share)
