@@ -17,7 +17,7 @@ from problems import (
 
 from jax_nuvec.gemm.methods import METHODS
 from jax_nuvec.gemm.plan import Choice
-from jax_nuvec.gemm.planner import build_plan, choose_plan
+from jax_nuvec.gemm.planner import build_plan, candidates, choose_plan
 from jax_nuvec.gemm.tiling import Tile
 
 pytestmark = runs_kernels
@@ -72,3 +72,28 @@ def test_the_planner_hides_a_heavy_epilogue_where_k_is_short(h100, k, is_hidden)
     plain = make_problem("bf16", 8192, 3072, k, c="row")
     assert not choose_plan(plain, h100).choice.ping_pong
     assert choose_plan(replace(plain, has_heavy_epilogue=True), h100).choice.ping_pong == is_hidden
+
+
+@pytest.mark.parametrize(
+    ("sizes", "layout", "width"),
+    [((3833, 1024, 1024), "nn", 128), ((4910, 768, 768), "nt", 112), ((9000, 384, 384), "nn", 112)],
+)
+def test_a_short_single_wave_is_halved_to_hide_its_stores(h100, sizes, layout, width):
+    plan = choose_plan(make_problem("bf16", *sizes, layout), h100)
+    assert (plan.choice.ping_pong, plan.choice.tile[:2]) == (True, (128, width))
+    assert h100.multiprocessors < plan.kernel.schedule.total <= 2 * h100.multiprocessors
+
+
+@pytest.mark.parametrize("sizes", [(2048, 2048, 2048), (1418, 2048, 8192), (1024, 1024, 512)])
+def test_a_deep_or_small_plain_product_stays_cooperative(h100, sizes):
+    assert not choose_plan(make_problem("bf16", *sizes), h100).choice.ping_pong
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("bf16", "nn"), ("f16", "tn"), ("tf32", "nt")])
+def test_every_halved_wave_is_right(h100, rng, kind, layout):
+    """Seven tiles leave one block a single turn."""
+    device, problem = replace(h100, multiprocessors=4), make_problem(kind, 776, 104, 200, layout)
+    plans = [x for x in candidates(problem, device) if x.choice.ping_pong]
+    assert {x.choice.tile.n for x in plans} == {112, 128}
+    for plan in plans:
+        assert_outputs_are_right(problem, plan, device, rng)

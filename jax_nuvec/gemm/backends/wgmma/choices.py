@@ -16,6 +16,8 @@ from jax_nuvec.runtime.device import Device
 _STREAM_K_STEPS, _STREAM_K_GAIN = 16, 1.04
 # With more waves than this, the last one matters too little to fit tiles to it.
 _FITTED_WAVES = 4
+# Where ping-pong was timed as faster on a plain product.
+_PING_PONG_ROWS, _PING_PONG_WIDTHS, _PING_PONG_DEEPEST = 128, (96, 112, 128), 1280
 
 
 def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> set[int]:
@@ -53,6 +55,17 @@ def _has_much_to_hide(problem: Problem) -> bool:
     return problem.has_heavy_epilogue or reads_a_matrix or has_several
 
 
+def _ping_pong_tiles(problem: Problem, method: Method, sms: int) -> Iterator[Tile]:
+    """Two for each SM, in place of one twice as wide whose stores nothing would hide."""
+    depth = CACHE_LINE // problem.wider.item_bytes
+    down = ceil_div(problem.m, _PING_PONG_ROWS) * problem.matrices
+    if may_fit_widths(problem, method) and problem.k <= _PING_PONG_DEEPEST and down <= 2 * sms:
+        width = round_up(ceil_div(problem.n, 2 * sms // down), 16)
+        for n in sorted({width, round_up(width, 32)}):
+            if n in _PING_PONG_WIDTHS and down * ceil_div(problem.n, n) > sms:
+                yield Tile(_PING_PONG_ROWS, n, depth)
+
+
 def _has_a_costly_tail(problem: Problem, tile: Tile, waves: float) -> bool:
     """Split-K serves a product with fewer tiles, and a small tile has a short wave."""
     is_large = min(tile.m, tile.n) >= 128 and problem.k >= _STREAM_K_STEPS * tile.k
@@ -85,3 +98,6 @@ def choices(
                 yield choice._replace(ping_pong=True)
                 if problem.m > shape.m:
                     yield choice._replace(ping_pong=True, cluster=2)
+    if not (tile or _has_much_to_hide(problem)):
+        for shape in _ping_pong_tiles(problem, method, device.multiprocessors):
+            yield Choice(NAME, method, shape, alignment=TMA_ALIGNMENT, ping_pong=True)

@@ -12,6 +12,8 @@ from jax_nuvec.runtime.rates import Rates
 _QUANTIZING_CYCLES = 9
 # For each column of a tile that is stored eight columns at a time.
 _FINE_SUBTILE_CYCLES = 3
+# For each SM, when all of them store their last tile.
+_DRAIN_BYTES_PER_CYCLE = 26
 # The SMs start to drift apart after this many steps, and this share of them stays in step.
 _LOCKSTEP_STEPS, _LEAST_IN_STEP = 128, 0.5
 # Long ragged FP8 products run at the power limit, and sharing B saves more than the rows that a
@@ -96,8 +98,21 @@ def _tile_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float, float]:
 
 
 def _lockstep_waves(plan: WgmmaPlan) -> int:
-    """Fitted widths were timed in step over two waves. The others' rates were fitted with one."""
-    return 2 if plan.tile.n % 32 and plan.tile.n > 128 else 1
+    """Fitted widths and ping-pong were timed in step over two waves. The others' rates were fitted
+    with one.
+    """
+    is_fitted = plan.tile.n % 32 and plan.tile.n > 128
+    return 2 if is_fitted or plan.choice.ping_pong else 1
+
+
+def _early_store_cycles(plan: WgmmaPlan, tiles: int) -> float:
+    """A single wave ends with every SM waiting for L2 to take its results, which the fitted rates
+    include. Ping-pong over two waves has sent half of them by then.
+    """
+    sms, (m, n, _) = plan.device.multiprocessors, plan.tile
+    if not (plan.choice.ping_pong and plan.stores_by_tma and sms < tiles <= 2 * sms):
+        return 0
+    return (tiles - sms) / sms * m * n * plan.problem.result.item_bytes / _DRAIN_BYTES_PER_CYCLE
 
 
 def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
@@ -117,7 +132,8 @@ def demand(plan: WgmmaPlan, rates: Rates) -> Demand:
     b_share = b_share if plan.schedule.down > 1 or choice.cluster > 1 else 1
     start_us = rate.start_us + (rate.cluster_us if choice.cluster > 1 else 0)
     return Demand(
-        start_us=start_us + last_store / rates.gpu.cycles_per_us,
+        start_us=start_us
+        + (last_store - _early_store_cycles(plan, tiles)) / rates.gpu.cycles_per_us,
         tiles=tiles,
         resident=choice.resident,
         busy_cycles=busy,
