@@ -89,10 +89,15 @@ def test_a_deep_or_small_plain_product_stays_cooperative(h100, sizes):
     assert not choose_plan(make_problem("bf16", *sizes), h100).choice.ping_pong
 
 
+def test_a_deep_product_with_a_heavy_epilogue_gets_no_credit_for_a_halved_wave(h100):
+    heavy = replace(make_problem("bf16", 2048, 2048, 2048, c="row"), has_heavy_epilogue=True)
+    assert not choose_plan(heavy, h100).choice.ping_pong
+
+
 @pytest.mark.parametrize(("kind", "layout"), [("bf16", "nn"), ("f16", "tn"), ("tf32", "nt")])
 def test_every_halved_wave_is_right(h100, rng, kind, layout):
-    """Seven tiles leave one block a single turn."""
-    device, problem = replace(h100, multiprocessors=4), make_problem(kind, 776, 104, 200, layout)
+    """Nine tiles leave one block a single turn."""
+    device, problem = replace(h100, multiprocessors=5), make_problem(kind, 328, 304, 264, layout)
     plans = [x for x in candidates(problem, device) if x.choice.ping_pong]
     assert {x.choice.tile.n for x in plans} == {112, 128}
     for plan in plans:

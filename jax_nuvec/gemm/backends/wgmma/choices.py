@@ -4,7 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_nuvec.gemm.backends.wgmma.plan import FINE_WIDTH, NAME, loop_of, may_fit_widths
+from jax_nuvec.gemm.backends.wgmma.plan import (
+    FINE_WIDTH,
+    NAME,
+    has_much_to_hide,
+    loop_of,
+    may_fit_widths,
+)
 from jax_nuvec.gemm.matrix import CACHE_LINE, TMA_ALIGNMENT, ceil_div, round_up
 from jax_nuvec.gemm.methods.base import Method
 from jax_nuvec.gemm.plan import Choice
@@ -16,8 +22,9 @@ from jax_nuvec.runtime.device import Device
 _STREAM_K_STEPS, _STREAM_K_GAIN = 16, 1.04
 # With more waves than this, the last one matters too little to fit tiles to it.
 _FITTED_WAVES = 4
-# Where ping-pong was timed as faster on a plain product.
-_PING_PONG_ROWS, _PING_PONG_WIDTHS, _PING_PONG_DEEPEST = 128, (96, 112, 128), 1280
+# Where ping-pong was timed as faster on a plain product: its tiles, and the least M, N or K and the
+# most K.
+_PING_PONG_ROWS, _PING_PONG_WIDTHS, _PING_PONG_SIZES = 128, (96, 112, 128), (256, 1280)
 
 
 def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> set[int]:
@@ -48,18 +55,13 @@ def usual_tiles(problem: Problem, method: Method, device: Device) -> Iterator[Ti
                 yield Tile(m, n, depth)
 
 
-def _has_much_to_hide(problem: Problem) -> bool:
-    """Held subtiles hide a plain store, and leave the registers to a larger tile."""
-    reads_a_matrix = any(x.is_whole for x in problem.inputs)
-    has_several = len(problem.outputs) > 1 or bool(problem.reductions)
-    return problem.has_heavy_epilogue or reads_a_matrix or has_several
-
-
 def _ping_pong_tiles(problem: Problem, method: Method, sms: int) -> Iterator[Tile]:
     """Two for each SM, in place of one twice as wide whose stores nothing would hide."""
     depth = CACHE_LINE // problem.wider.item_bytes
-    down = ceil_div(problem.m, _PING_PONG_ROWS) * problem.matrices
-    if may_fit_widths(problem, method) and problem.k <= _PING_PONG_DEEPEST and down <= 2 * sms:
+    down, (least, deepest) = ceil_div(problem.m, _PING_PONG_ROWS), _PING_PONG_SIZES
+    is_timed = least <= min(problem.m, problem.n, problem.k) and problem.k <= deepest
+    is_one_real_matrix = problem.matrices == problem.parts == 1
+    if is_timed and is_one_real_matrix and may_fit_widths(problem, method) and down <= 2 * sms:
         width = round_up(ceil_div(problem.n, 2 * sms // down), 16)
         for n in sorted({width, round_up(width, 32)}):
             if n in _PING_PONG_WIDTHS and down * ceil_div(problem.n, n) > sms:
@@ -94,10 +96,10 @@ def choices(
                 yield choice._replace(resident=2)
             elif problem.m > shape.m and shape.n >= 128:
                 yield choice._replace(cluster=2)
-            if _has_much_to_hide(problem) and shape.m > WARPGROUP_ROWS:
+            if has_much_to_hide(problem) and shape.m > WARPGROUP_ROWS:
                 yield choice._replace(ping_pong=True)
                 if problem.m > shape.m:
                     yield choice._replace(ping_pong=True, cluster=2)
-    if not (tile or _has_much_to_hide(problem)):
+    if not (tile or has_much_to_hide(problem)):
         for shape in _ping_pong_tiles(problem, method, device.multiprocessors):
             yield Choice(NAME, method, shape, alignment=TMA_ALIGNMENT, ping_pong=True)

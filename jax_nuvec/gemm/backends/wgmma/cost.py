@@ -12,7 +12,7 @@ from jax_nuvec.runtime.rates import Rates
 _QUANTIZING_CYCLES = 9
 # For each column of a tile that is stored eight columns at a time.
 _FINE_SUBTILE_CYCLES = 3
-# For each SM, when all of them store their last tile.
+# What L2 takes from each SM, when all of them store their last tile.
 _DRAIN_BYTES_PER_CYCLE = 26
 # The SMs start to drift apart after this many steps, and this share of them stays in step.
 _LOCKSTEP_STEPS, _LEAST_IN_STEP = 128, 0.5
@@ -98,11 +98,11 @@ def _tile_cycles(plan: WgmmaPlan, rates: Rates) -> tuple[float, float, float]:
 
 
 def _lockstep_waves(plan: WgmmaPlan) -> int:
-    """Fitted widths and ping-pong were timed in step over two waves. The others' rates were fitted
-    with one.
+    """Fitted widths and halved waves were timed in step over two waves. The others' rates were
+    fitted with one.
     """
     is_fitted = plan.tile.n % 32 and plan.tile.n > 128
-    return 2 if is_fitted or plan.choice.ping_pong else 1
+    return 2 if is_fitted or plan.halves_a_wave else 1
 
 
 def _early_store_cycles(plan: WgmmaPlan, tiles: int) -> float:
@@ -110,7 +110,7 @@ def _early_store_cycles(plan: WgmmaPlan, tiles: int) -> float:
     include. Ping-pong over two waves has sent half of them by then.
     """
     sms, (m, n, _) = plan.device.multiprocessors, plan.tile
-    if not (plan.choice.ping_pong and plan.stores_by_tma and sms < tiles <= 2 * sms):
+    if not (plan.halves_a_wave and plan.stores_by_tma and sms < tiles <= 2 * sms):
         return 0
     return (tiles - sms) / sms * m * n * plan.problem.result.item_bytes / _DRAIN_BYTES_PER_CYCLE
 

@@ -59,6 +59,13 @@ def may_fit_widths(problem: Problem, method: Method) -> bool:
     return is_plain and loop_of(method).serves_stream_k
 
 
+def has_much_to_hide(problem: Problem) -> bool:
+    """Held subtiles hide a plain store, and leave the registers to a larger tile."""
+    reads_a_matrix = any(x.is_whole for x in problem.inputs)
+    has_several = len(problem.outputs) > 1 or bool(problem.reductions)
+    return problem.has_heavy_epilogue or reads_a_matrix or has_several
+
+
 def _is_fine(width: int) -> bool:
     return width % (2 * FINE_WIDTH) == FINE_WIDTH
 
@@ -146,6 +153,11 @@ class WgmmaPlan(KernelPlan):
     def warp_tiles(self) -> int:
         """How many of a tile's a consumer warp takes."""
         return self.tile.m // WARPGROUP_ROWS if self.choice.ping_pong else 1
+
+    @property
+    def halves_a_wave(self) -> bool:
+        """Whether it takes ping-pong only to spread the stores of a plain product."""
+        return self.choice.ping_pong and not has_much_to_hide(self.problem)
 
     @property
     def _is_crowded(self) -> bool:
