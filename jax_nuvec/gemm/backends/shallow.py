@@ -210,6 +210,7 @@ def _launch(plan: ShallowPlan) -> Launch:
     settings: Settings = {
         "RESIDENT_BLOCKS": plan.resident,
         "PERIOD": _period(problem),
+        "STAGES_A": plan.stages_a,
         "A_RUN": plan.runs[0],
         "B_RUN": plan.runs[1],
         "EVICT_RESULT_FIRST": plan.evicts_result_first,

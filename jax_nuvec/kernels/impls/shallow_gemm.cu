@@ -15,7 +15,6 @@ constexpr int WARP_TILES = TILE_M / PERIOD / 16, COLUMNS = SECTOR + TILE_N;
 
 // The order of K is free, so a lane takes one piece of each panel, for two mma.sync.
 using Piece = Vector<f32, 4>;
-constexpr bool STAGES_A = A_RUN * sizeof(ElementA) < sizeof(Piece);
 using StagedB = WholeK<COLUMNS, B_K_MAJOR, B_RUN>;
 using StagedA = WholeK<STAGES_A ? TILE_M : 1, A_K_MAJOR, A_RUN>;
 

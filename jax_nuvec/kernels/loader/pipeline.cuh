@@ -121,7 +121,7 @@ struct PipelineState {
     }
   }
 
-  // Every thread of the cluster calls this once.
+  // Every thread of the cluster calls this once, at stage 0. It takes three warps of each block.
   void init() const {
     // With a lane for each stage, ptxas would loop over the lanes and fence every mbarrier.init.
     const auto init_in_warp = [&](u32 warp, Barrier first, u32 arrivals) {

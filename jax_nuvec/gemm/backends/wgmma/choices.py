@@ -27,16 +27,21 @@ _FITTED_WAVES = 4
 _PING_PONG_ROWS, _PING_PONG_WIDTHS, _PING_PONG_SIZES = 128, (96, 112, 128), (256, 1280)
 
 
+def _width_to_fill(problem: Problem, down: int, tiles: int) -> int:
+    """The least that cuts the result, `down` tiles high, into at most this many tiles."""
+    return ceil_div(problem.n, tiles // down)
+
+
 def _fitted_widths(problem: Problem, method: Method, height: int, sms: int) -> set[int]:
     """Widths that cut N evenly: into the fewest tiles, or into as many as fill their waves."""
     widest = loop_of(method).tile_sizes[1][-1]
     if not (may_fit_widths(problem, method) and problem.n > widest):
         return set()
     fewest, down = ceil_div(problem.n, widest), ceil_div(problem.m, height) * problem.matrices
-    counts = [fewest]
+    least = [ceil_div(problem.n, fewest)]
     if (waves := ceil_div(fewest * down, sms)) <= _FITTED_WAVES and height > WARPGROUP_ROWS:
-        counts.append(waves * sms // down)
-    widths = {round_up(ceil_div(problem.n, count), x) for count in counts for x in (FINE_WIDTH, 16)}
+        least.append(_width_to_fill(problem, down, waves * sms))
+    widths = {round_up(n, step) for n in least for step in (FINE_WIDTH, 16)}
     return {n for n in widths if n > widest // 2}
 
 
@@ -62,7 +67,7 @@ def _ping_pong_tiles(problem: Problem, method: Method, sms: int) -> Iterator[Til
     is_timed = least <= min(problem.m, problem.n, problem.k) and problem.k <= deepest
     is_one_real_matrix = problem.matrices == problem.parts == 1
     if is_timed and is_one_real_matrix and may_fit_widths(problem, method) and down <= 2 * sms:
-        width = round_up(ceil_div(problem.n, 2 * sms // down), 16)
+        width = round_up(_width_to_fill(problem, down, 2 * sms), 16)
         for n in sorted({width, round_up(width, 32)}):
             if n in _PING_PONG_WIDTHS and down * ceil_div(problem.n, n) > sms:
                 yield Tile(_PING_PONG_ROWS, n, depth)
